@@ -1,0 +1,1 @@
+"""Who is where and how to reach them. Private; `farhand` exports what is public."""

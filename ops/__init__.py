@@ -1,0 +1,1 @@
+"""What each op means: its kernel, result rule and gradient. Private, and free of I/O."""

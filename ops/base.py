@@ -1,0 +1,108 @@
+"""What an op is, and the registry in which clients and workers look one up by name.
+
+An op takes operands by position and attributes by keyword.
+
+* An operand is an array or a scalar (bool, int, float, complex, or a NumPy scalar). Scalars travel with each call, so
+  anything that changes from call to call should be an operand.
+* An attribute is None, Ellipsis, a bool, number, string, bytes, dtype or slice, or a tuple of those. Each distinct set
+  of attributes is described to a worker once.
+
+`infer` runs on the client, once per distinct (attributes, operand shapes and dtypes), and its answer is cached. It may
+depend on a scalar's type and, for a Python int, on its sign and bit length, but on nothing else about its value.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from farhand.protos.errors import AlreadyExistsError
+
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+Scalar = bool | int | float | complex | np.generic
+Result = tuple[Shape | None, DType]  # A shape of None depends on the data.
+
+
+class Meta:
+    """An array's shape and dtype. It hashes by identity, so make one with `meta`, which shares equal ones."""
+
+    __slots__ = ("dtype", "nbytes", "ndim", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.ndim = len(shape)
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+meta = functools.lru_cache(maxsize=8192)(Meta)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation."""
+
+    name: str
+    kernel: Callable[..., Any] | None
+    """`kernel(xp, *operands, **attrs)`, where `xp` is the device's namespace. None means `xp`'s function `name`.
+
+    It may return an operand or a view of one, and changes none unless `in_place` is set.
+    """
+    infer: Callable[..., Result | list[Result]] | None
+    """`infer(*operands, **attrs)`, with a Meta for each array. It raises what NumPy would for a bad argument.
+
+    A list means several outputs, which the kernel returns as a sequence. None leaves the one result to the worker.
+    """
+    view: bool = False
+    """The result is a view of the first operand."""
+    in_place: bool = False
+    """The kernel overwrites and returns its first operand, which the executor copies first if anyone else holds it."""
+    at_home: bool = False
+    """It runs where its first operand lives, whatever the scope. Views and writes always do."""
+    stateful: bool = False
+    """It reads or changes something besides its operands, so it is never merged, reordered or folded."""
+    updates: bool = False
+    """Its first operand is a variable that it changes, and it has no output."""
+
+    def __post_init__(self) -> None:
+        self.at_home = self.at_home or self.view or self.in_place or self.updates
+        self.stateful = self.stateful or self.updates
+
+    def bind(self, xp: Any, attrs: dict[str, Any]) -> Callable[..., Any]:
+        """The kernel as a function of the operands alone."""
+        if self.kernel is not None:
+            return functools.partial(self.kernel, xp, **attrs)
+        function: Callable[..., Any] = functools.reduce(getattr, self.name.split("."), xp)
+        return functools.partial(function, **attrs) if attrs else function
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def define(
+    name: str,
+    kernel: Callable[..., Any] | None,
+    infer: Callable[..., Result | list[Result]] | None,
+    **traits: Any,
+) -> Op:
+    """Makes an op and registers it under its name."""
+    if name in REGISTRY:
+        raise AlreadyExistsError(f"an op named {name!r} is already registered; choose another name")
+    op = REGISTRY[name] = Op(name, kernel, infer, **traits)
+    return op
+
+
+identity = define("identity", lambda xp, x: x, lambda x: (x.shape, x.dtype))

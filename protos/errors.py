@@ -1,0 +1,169 @@
+"""Farhand's errors, and the form in which a failure crosses the wire."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+from grpc import StatusCode
+from numpy.exceptions import AxisError
+from numpy.linalg import LinAlgError
+
+
+class Error(Exception):
+    """The base of farhand's errors. `code` is gRPC's status code and `task` the task at fault, if there is one."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+    def __init__(self, message: str = "", *, task: str | None = None) -> None:
+        super().__init__(message)
+        self.task = task
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument is wrong, whatever state the cluster is in."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class NotFoundError(Error):
+    """A file, op or handle does not exist."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class AlreadyExistsError(Error):
+    """A name or a port is taken."""
+
+    code = StatusCode.ALREADY_EXISTS
+
+
+class FailedPreconditionError(Error):
+    """The call is fine but the state is not: a closed context, a destroyed variable, a mismatched worker."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class ResourceExhaustedError(Error, MemoryError):
+    """Memory or another limit ran out."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """A wait reached its timeout. The work itself goes on."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class CancelledError(Error):
+    """The work was cancelled before it started."""
+
+    code = StatusCode.CANCELLED
+
+
+class UnauthenticatedError(Error):
+    """The token or the certificate is missing or wrong."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+class PermissionDeniedError(Error):
+    """The worker does not allow this."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
+class UnimplementedError(Error):
+    """Farhand does not support this."""
+
+    code = StatusCode.UNIMPLEMENTED
+
+
+class DataLossError(Error):
+    """Stored data is truncated or altered."""
+
+    code = StatusCode.DATA_LOSS
+
+
+class InternalError(Error):
+    """Something failed that should not have."""
+
+    code = StatusCode.INTERNAL
+
+
+class TaskLostError(Error):
+    """A task is out of reach, for now or for good. Catch this one class to handle a lost worker."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class UnavailableError(TaskLostError):
+    """A task cannot be reached now. If the same process comes back, so do its values."""
+
+
+class StaleHandleError(TaskLostError):
+    """A value is gone for good: its task was removed, replaced or restarted, or the lease there expired."""
+
+    code = StatusCode.ABORTED
+
+
+_KINDS = {kind.__name__: kind for kind in (Error, *Error.__subclasses__(), *TaskLostError.__subclasses__())}
+
+# What NumPy raises for a bad argument, most specific first. A remote error can be caught as the same type.
+_NUMPY_TYPES: dict[str, type[Exception]] = {
+    kind.__name__: kind for kind in (LinAlgError, IndexError, TypeError, OverflowError, ZeroDivisionError)
+}
+
+
+@functools.cache
+def _also(builtin: str) -> type[Error]:
+    def reduce(error: Error) -> tuple[Any, ...]:
+        return Failure.error, (Failure("InvalidArgumentError", str(error), error.task, builtin),)
+
+    members = {"__module__": __name__, "__reduce__": reduce}
+    return type("InvalidArgumentError", (InvalidArgumentError, _NUMPY_TYPES[builtin]), members)
+
+
+class Failure(NamedTuple):
+    """An error as plain data. It stands in for every value that depends on the op that failed."""
+
+    kind: str
+    message: str
+    task: str | None = None
+    builtin: str = ""
+    op: str = ""
+    site: int = 0  # The issuing client's number for the user's source line.
+    update: bool = False  # Whether it kept a variable from being updated.
+
+    @classmethod
+    def of(cls, error: BaseException, task: str | None, op: str = "", site: int = 0) -> Failure:
+        """Describes what `op` raised on `task`."""
+        if isinstance(error, FailedInputError):
+            return error.failure
+        builtin = next((name for name, kind in _NUMPY_TYPES.items() if isinstance(error, kind)), "")
+        message = str(error)
+        if isinstance(error, Error):
+            kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in _KINDS)
+            task = error.task or task
+        elif isinstance(error, MemoryError):
+            kind, message = "ResourceExhaustedError", message or "out of memory"
+        elif builtin or isinstance(error, ValueError | AxisError):
+            kind = "InvalidArgumentError"
+        else:
+            kind = "UnimplementedError" if isinstance(error, NotImplementedError) else "InternalError"
+            message = f"{type(error).__name__}: {message}"
+        return cls(kind, message, task, builtin, op, site)
+
+    def error(self, message: str | None = None) -> Error:
+        """A new exception for this failure."""
+        mixed = self.kind == "InvalidArgumentError" and self.builtin in _NUMPY_TYPES
+        kind = _also(self.builtin) if mixed else _KINDS.get(self.kind, InternalError)
+        return kind(self.message if message is None else message, task=self.task)
+
+
+class FailedInputError(Exception):
+    """Carries an earlier failure, unchanged, out of the op that met it. Users never see this class."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
