@@ -1,0 +1,67 @@
+"""Clusters of real worker processes, and the check that nothing outlives its test.
+
+A worker costs about half a second to start, so take the cheapest fixture that will do:
+
+- `shared_ctx`: one context for the whole module, for many small cases.
+- `ctx`: a fresh context on the module's cluster, for a test that leaves the cluster as it is.
+- `cluster` and `cluster_ctx`: the test's own workers, to add, remove, kill or restart.
+"""
+
+import pytest
+
+import farhand as fh
+
+from support import LeakCheck
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _module_leaks_nothing():
+    check = LeakCheck()
+    yield
+    check.verify()
+
+
+@pytest.fixture(autouse=True)
+def _test_leaks_nothing(request):
+    # Module fixtures are set up before this one, so their processes and threads are not counted against the test.
+    check = LeakCheck()
+    yield
+    # A context that outlives the test may start a thread on first use. The module's check answers for those.
+    check.verify(threads="shared_ctx" not in request.fixturenames)
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    """One ps task and three workers, for the whole module."""
+    with fh.LocalCluster({"ps": 1, "worker": 3}) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared_ctx(shared_cluster):
+    with fh.connect(shared_cluster) as context:
+        yield context
+
+
+@pytest.fixture
+def ctx(shared_cluster):
+    with fh.connect(shared_cluster) as context:
+        yield context
+
+
+@pytest.fixture
+def _own_cluster():
+    with fh.LocalCluster({"worker": 3}) as cluster, fh.connect(cluster) as context:
+        yield cluster, context
+
+
+@pytest.fixture
+def cluster(_own_cluster):
+    """Three workers of the test's own, with a current context that follows their changes."""
+    return _own_cluster[0]
+
+
+@pytest.fixture
+def cluster_ctx(_own_cluster):
+    """The context on `cluster`."""
+    return _own_cluster[1]
