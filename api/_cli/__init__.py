@@ -1,0 +1,61 @@
+"""The `farhand` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported,
+and nothing else may import NumPy before it runs: a worker has to size the BLAS pool first.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+_COMMANDS = {
+    "demo": "Run a short real job on a local cluster that loses a worker on the way.",
+    "up": "Run a local cluster in the foreground and write its cluster file.",
+    "worker": "Serve one task of a cluster.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See '{self.prog} --help'.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line and returns its exit code."""
+    try:
+        return _run(sys.argv[1:] if argv is None else list(argv))
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        from farhand.protos.errors import Error
+
+        if not isinstance(error, Error | OSError):
+            raise
+        print("farhand:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 1
+
+
+def _run(words: list[str]) -> int:
+    parser = _Parser(prog="farhand", description="Compute on NumPy arrays that live in other processes and machines.")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(words)
+    if args.version:
+        from importlib.metadata import version
+
+        print("farhand", version("farhand"))
+        return 0
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    return int(module.run(args))

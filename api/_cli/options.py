@@ -1,0 +1,16 @@
+"""The worker options that `farhand worker` and `farhand up` share."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_worker_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=_positive, metavar="N", help="threads in a worker's BLAS pool")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)

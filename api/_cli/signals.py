@@ -1,0 +1,32 @@
+"""Waiting for the signal to stop."""
+
+from __future__ import annotations
+
+import selectors
+import signal
+import socket
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopSignal:
+    """Takes over SIGINT and SIGTERM, so that they end a wait instead of raising wherever the program happens to be."""
+
+    def __init__(self) -> None:
+        # The system may hand a signal to any thread, but the wake-up socket is written whichever it picks.
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether one of the signals came. It may say no before the timeout."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._reader, selectors.EVENT_READ)
+            return bool(selector.select(timeout)) and any(number in STOP_SIGNALS for number in self._reader.recv(256))
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        self._reader.close()
+        self._writer.close()

@@ -1,0 +1,137 @@
+"""`farhand worker`: serves one task until it is told to stop.
+
+Whatever imports NumPy, farhand's errors included, is imported inside the functions, after the BLAS pool is sized.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING, NoReturn
+
+from farhand._cli.options import add_worker_options
+from farhand._cli.signals import STOP_SIGNALS, StopSignal
+from farhand.cluster.cores import limit_threads
+from farhand.cluster.parent import end_with_parent
+
+if TYPE_CHECKING:
+    from farhand.cluster.description import Description
+    from farhand.worker.server import Server
+
+_STOP_GRACE = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With no file, the cluster and the task come from the TF_CONFIG environment variable."
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--cluster", metavar="FILE", help="the cluster file: JSON, TOML, a ClusterDef or a ServerDef")
+    source.add_argument("--server-def", metavar="FILE", help="a ServerDef, as text or bytes, that names this task")
+    parser.add_argument("--job", help="this task's job")
+    parser.add_argument("--task", type=int, metavar="N", help="this task's index in its job")
+    parser.add_argument("--bind", metavar="HOST[:PORT]", help="listen here instead of at this task's own address")
+    add_worker_options(parser)
+    parser.add_argument("--token-file", metavar="FILE", help="the token that callers must give (or set FARHAND_TOKEN)")
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback although traffic is in clear")
+    # LocalCluster's: the process to end with, and the pipe on which to report how the start went.
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    # Until the server is up there is nothing to put in order.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    if args.parent is not None:
+        end_with_parent(args.parent)
+    if args.threads is not None:
+        limit_threads(args.threads)
+    try:
+        server, task = _start(args)
+    except Exception as error:
+        if args.report_fd is None:
+            raise
+        from farhand.protos.errors import Failure
+
+        failure = Failure.of(error, None)
+        _report(args.report_fd, kind=failure.kind, message=failure.message)
+        return 1
+    stop_signal = StopSignal()
+    if args.report_fd is None:
+        print(f"{task} is ready at {server.address}", flush=True)
+    else:
+        _report(args.report_fd, address=server.address)
+    while not stop_signal.wait():
+        pass
+    _exit(server)
+
+
+def _start(args: argparse.Namespace) -> tuple[Server, str]:
+    from farhand.cluster.description import read_token
+    from farhand.cluster.sizes import parse_size
+    from farhand.cluster.spec import located
+
+    with located("--memory-limit"):
+        memory_limit = None if args.memory_limit is None else parse_size(args.memory_limit)
+    token = os.environ.get("FARHAND_TOKEN", "").strip() if args.token_file is None else read_token(args.token_file)
+    description = _describe(args, with_token=not token)
+
+    from farhand.worker.server import Server
+
+    server = Server(
+        description, bind=args.bind, token=token or description.token, insecure=args.insecure, memory_limit=memory_limit
+    )
+    server.start()
+    return server, str(description.own_task)
+
+
+def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
+    """The cluster, with this worker's task as its own. The flags win over what the file says."""
+    from farhand.cluster.description import describe, find_task
+    from farhand.cluster.device import parse_task
+    from farhand.cluster.spec import located
+    from farhand.protos.errors import InvalidArgumentError
+
+    path = args.server_def if args.cluster is None else args.cluster
+    if args.report_fd is not None:
+        # A worker learns its peers from each client, so a local one need know only itself.
+        description = describe({args.job: {args.task: args.bind}})
+    elif path is None and not os.environ.get("TF_CONFIG", "").strip():
+        raise InvalidArgumentError(
+            "no cluster was given. Use --cluster FILE --job JOB --task N, or --server-def FILE, or set TF_CONFIG."
+        )
+    else:
+        description = describe(path, with_token=with_token)
+    job, index = parse_task(description.own_task) if description.own_task else (None, None)
+    if args.job is not None and args.job != job:
+        job, index = args.job, None
+    if args.task is not None:
+        index = args.task
+    with located(path or "TF_CONFIG"):
+        if job is None or index is None:
+            raise InvalidArgumentError("it does not say which task this worker is. Add --job JOB --task N.")
+        task = find_task(description.spec, job, index)
+    # A ServerDef's port is meant for the task that it names.
+    port = description.port if description.own_task in (None, task) else 0
+    return dataclasses.replace(description, own_task=task, port=port)
+
+
+def _report(descriptor: int, **fields: str) -> None:
+    with open(descriptor, "w") as pipe:
+        print(json.dumps(fields), file=pipe)
+
+
+def _exit(server: Server) -> NoReturn:
+    """Ends the process without waiting for a running op, which cannot be interrupted and may take hours."""
+    stopper = threading.Thread(target=server.stop, name="farhand-stop", daemon=True)
+    stopper.start()
+    stopper.join(_STOP_GRACE)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, AttributeError):
+            stream.flush()
+    os._exit(0)
