@@ -1,0 +1,41 @@
+"""What a caller shows to be let in."""
+
+from __future__ import annotations
+
+import hmac
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from farhand.protos.errors import InvalidArgumentError
+
+_HEADER = "authorization"
+
+
+@dataclass(frozen=True)
+class Access:
+    """A cluster's secrets. Workers use theirs both to check callers and to call their peers."""
+
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def resolve(cls, token: str | None, fallback_token: str | None = None) -> Access:
+        """Takes the arguments first, then the cluster's own token, then the environment."""
+        if token is None:
+            token = fallback_token or os.environ.get("FARHAND_TOKEN", "").strip() or None
+        elif not isinstance(token, str) or not token.strip():
+            raise InvalidArgumentError("a token must be a string that is not empty")
+        if token is not None and not (token.isascii() and token.isprintable()):
+            raise InvalidArgumentError("a token must be one line of printable ASCII")
+        return cls(token and token.strip())
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return () if self.token is None else ((_HEADER, f"Bearer {self.token}"),)
+
+    def admits(self, metadata: Iterable[Any]) -> bool:
+        if self.token is None:
+            return True
+        shown = next((value for key, value in metadata if key == _HEADER), "")
+        return hmac.compare_digest(shown.encode(errors="replace"), f"Bearer {self.token}".encode())

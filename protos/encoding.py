@@ -1,0 +1,164 @@
+"""Arrays, scalars and attributes as bytes. Decoding builds plain data and numeric arrays, and never runs code."""
+
+from __future__ import annotations
+
+import math
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from farhand.protos import wire
+from farhand.protos.errors import Failure, InvalidArgumentError, UnimplementedError
+
+if sys.byteorder != "little":
+    raise UnimplementedError("farhand needs a little-endian machine")
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ARRAY, _SCALAR, _DTYPE, _SLICE, _ELLIPSIS, _COMPLEX, _BIG_INT, _FAILURE = range(8)
+
+Item = NDArray[Any] | Failure
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+
+def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The native form of a dtype that tensors can have. Any other is refused."""
+    name = _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("=") if dtype.kind in "biufc" else dtype)
+    if name is None:
+        what = {"O": "object", "U": "string", "S": "string", "T": "string"}.get(dtype.kind, str(dtype))
+        refusal = f"{what} arrays are not supported: convert the data to one of {', '.join(DTYPES)}"
+        raise Failure("InvalidArgumentError", refusal, builtin="TypeError").error()
+    return DTYPES[name]
+
+
+def checked(name: object, shape: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """A shape and a dtype's name from the wire."""
+    if not isinstance(name, str) or name not in DTYPES:
+        raise InvalidArgumentError(f"{name!r} is not a dtype that tensors can have")
+    if len(shape) > wire.MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
+        raise InvalidArgumentError(f"{shape!r} is not a shape of at most {wire.MAX_RANK} dimensions")
+    return tuple(shape), DTYPES[name]
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return _NAMES.get(dtype) or _NAMES[supported(dtype)]
+
+
+def _extend(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        code = _ARRAY if isinstance(value, np.ndarray) else _SCALAR
+        return msgpack.ExtType(code, msgpack.packb((dtype_name(value.dtype), value.shape, value.tobytes())))
+    if isinstance(value, Failure):
+        return msgpack.ExtType(_FAILURE, msgpack.packb(tuple(value), unicode_errors="replace"))
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, np.dtype):
+        return msgpack.ExtType(_DTYPE, dtype_name(value).encode())
+    if isinstance(value, slice):
+        # No array is this long, so clamping changes no result.
+        ends = (None if n is None else max(-(2**62), min(int(n), 2**62)) for n in (value.start, value.stop, value.step))
+        return msgpack.ExtType(_SLICE, msgpack.packb(list(ends)))
+    if value is ...:
+        return msgpack.ExtType(_ELLIPSIS, b"")
+    if isinstance(value, complex):
+        return msgpack.ExtType(_COMPLEX, struct.pack("<dd", value.real, value.imag))
+    if type(value) is int:
+        return msgpack.ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+    raise TypeError(f"a {type(value).__name__} cannot be sent to a worker")
+
+
+def _restore(code: int, data: bytes) -> Any:
+    if code in (_ARRAY, _SCALAR):
+        name, shape, content = msgpack.unpackb(data)
+        shape, dtype = checked(name, shape)
+        if len(content) != math.prod(shape) * dtype.itemsize:
+            raise InvalidArgumentError(f"{len(content)} bytes do not make a {name} array of shape {shape}")
+        array = np.ndarray(shape, dtype, content).copy()
+        return array if code == _ARRAY else array[()]
+    if code == _FAILURE:
+        return Failure(*msgpack.unpackb(data))
+    if code == _DTYPE:
+        return checked(data.decode(), ())[1]
+    if code == _SLICE:
+        return slice(*msgpack.unpackb(data))
+    if code == _ELLIPSIS:
+        return ...
+    if code == _COMPLEX:
+        return complex(*struct.unpack("<dd", data))
+    if code == _BIG_INT:
+        return int.from_bytes(data, "little", signed=True)
+    raise InvalidArgumentError(f"{code} is not the code of a type")
+
+
+def sealed(value: Failure | np.generic) -> Any:
+    """Marks a value that `pack` would take for the tuple or float that it inherits from."""
+    return _extend(value)
+
+
+def pack(value: Any, *, exact: bool = True) -> bytes:
+    """Encodes nested sequences and dicts. With `exact` off it is faster, but failures and NumPy scalars need `sealed`."""
+    packed: bytes = msgpack.packb(value, default=_extend, strict_types=exact, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    """Decodes what `pack` made, with tuples for sequences."""
+    return msgpack.unpackb(data, ext_hook=_restore, use_list=False, unicode_errors="surrogatepass")
+
+
+def nbytes(items: Sequence[Item]) -> int:
+    return sum(item.nbytes for item in items if not isinstance(item, Failure))
+
+
+def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Views of at most a chunk each that cover the array in C order, whatever its layout."""
+    if array.nbytes <= wire.CHUNK_BYTES:
+        if array.size:
+            yield array
+        return
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    rows = wire.CHUNK_BYTES // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield from (array[start : start + rows],) if rows else pieces(array[start])
+
+
+def raw(piece: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+
+
+def manifest(items: Sequence[Item]) -> bytes:
+    """What a receiver needs before the first chunk."""
+    return pack([item if isinstance(item, Failure) else (dtype_name(item.dtype), item.shape) for item in items])
+
+
+class Assembly:
+    """Arrays that are being filled, in order, from chunks."""
+
+    def __init__(self, described: Sequence[Any], allocate: Allocator = np.empty) -> None:
+        self.items: list[Item] = [item if isinstance(item, Failure) else allocate(*checked(*item)) for item in described]
+        arrays = (item for item in reversed(self.items) if not isinstance(item, Failure) and item.size)
+        self._unfilled = [array.reshape(-1).view(np.uint8) for array in arrays]
+
+    @property
+    def complete(self) -> bool:
+        return not self._unfilled
+
+    def add(self, chunk: memoryview) -> None:
+        if not self._unfilled or len(chunk) > len(self._unfilled[-1]):
+            raise InvalidArgumentError("more bytes arrived than the array's shape holds")
+        target = self._unfilled.pop()
+        target[: len(chunk)] = np.frombuffer(chunk, np.uint8)  # NumPy copies without the GIL.
+        if len(chunk) < len(target):
+            self._unfilled.append(target[len(chunk) :])

@@ -1,0 +1,143 @@
+# mypy: ignore-errors
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class HelloRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("protocol", "version", "task", "incarnation", "devices", "device_filters")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FILTERS_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    task: str
+    incarnation: str
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    device_filters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("protocol", "task", "session", "resume", "attempt", "lease", "failure_timeout")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    task: str
+    session: bytes
+    resume: bool
+    attempt: int
+    lease: float
+    failure_timeout: float
+    def __init__(self, protocol: _Optional[int] = ..., task: _Optional[str] = ..., session: _Optional[bytes] = ..., resume: bool = ..., attempt: _Optional[int] = ..., lease: _Optional[float] = ..., failure_timeout: _Optional[float] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("identity", "accepted", "refusal")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    identity: Identity
+    accepted: bool
+    refusal: str
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., accepted: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("serial", "task", "address", "session", "down", "gone")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    task: str
+    address: str
+    session: bytes
+    down: bool
+    gone: str
+    def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("peers",)
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    peers: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("body", "number", "raw", "open", "view", "cancels", "reports_seen", "close")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    number: int
+    raw: bool
+    open: Open
+    view: View
+    cancels: int
+    reports_seen: int
+    close: bool
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., raw: bool = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "violation")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_COPIES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    VIOLATION_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    number: int
+    welcome: Welcome
+    done: int
+    failed_copies: int
+    failed_updates: bool
+    violation: str
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., violation: _Optional[str] = ...) -> None: ...
+
+class Parcel(_message.Message):
+    __slots__ = ("body", "session", "pin", "source")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    session: bytes
+    pin: int
+    source: int
+    def __init__(self, body: _Optional[bytes] = ..., session: _Optional[bytes] = ..., pin: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("session", "pin", "skip")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    session: bytes
+    pin: int
+    skip: int
+    def __init__(self, session: _Optional[bytes] = ..., pin: _Optional[int] = ..., skip: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("body",)
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    def __init__(self, body: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,198 @@
+"""Runs batches of ops against one context's handle table. It does no I/O, and one thread owns it.
+
+Good values are in `table` and failures in `failed`, so an op on a failed input leaves the fast path by a KeyError.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand.ops.base import REGISTRY, Op
+from farhand.protos import encoding, wire
+from farhand.protos.errors import CancelledError, Failure, NotFoundError
+from farhand.worker.task import Counters, Task
+from farhand.worker.variables import Handle, Owner
+
+_GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY = range(5)
+_FORMS: dict[tuple[bool, ...], int] = {
+    (False,): _ARRAY,
+    (False, False): _ARRAY_ARRAY,
+    (False, True): _ARRAY_SCALAR,
+    (True, False): _SCALAR_ARRAY,
+}
+
+
+def settle(result: Any) -> Any:
+    """NumPy gives scalars where the standard gives 0-d arrays."""
+    return np.asarray(result) if isinstance(result, np.generic | bool | int | float | complex) else result
+
+
+def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int) -> Callable[..., Any]:
+    """The op as a function of its operands, held to the task's memory limit."""
+    kernel = op.bind(owner if op.stateful else owner.task.xp, attrs)
+    memory = owner.task.memory
+    if op.in_place or (memory.limit is None and not nbytes):
+        return kernel
+
+    def limited(*operands: Any) -> Any:
+        if nbytes:
+            memory.check(nbytes)
+        result = kernel(*operands)
+        if isinstance(result, tuple | list):
+            return [memory.track(settle(part)) for part in result]
+        return memory.track(settle(result))
+
+    return limited
+
+
+class Step:
+    """A call that the client has defined: an op with its attributes, ready to run."""
+
+    __slots__ = ("form", "name", "op", "run", "scalars")
+
+    def __init__(self, name: str, attrs: bytes, scalars: tuple[bool, ...], nbytes: int, owner: Owner) -> None:
+        self.name, self.scalars = name, scalars
+        self.op = op = REGISTRY.get(name)
+        self.form = _GENERAL
+        if op is None:
+            self.run: Callable[..., Any] = self._unknown
+            return
+        self.run = bind(op, encoding.unpack(attrs), owner, nbytes)
+        if not op.in_place:
+            self.form = _FORMS.get(scalars, _GENERAL)
+
+    def _unknown(self, *operands: Any) -> None:
+        raise NotFoundError(f"this worker has no op named {self.name!r}")
+
+
+class Executor:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.owner = Owner(task)
+        self.counters = Counters()
+        self.table: dict[int, Any] = {}
+        self.failed: dict[int, Failure] = {}
+        self.offers: dict[int, list[encoding.Item]] = {}  # Pinned for a receiver. Other threads look things up here.
+        self.handlers: dict[int, Callable[[Any], None]] = {wire.DEFINE: self._define, wire.FORGIVE: self.owner.forgive}
+        self.skipping = False  # Set from other threads, to cancel.
+        self._steps: dict[int, Step] = {}
+        self._batch: Sequence[Any] = ()
+        self._cursor: Iterator[Any] = iter(())
+
+    def run(self, batch: Sequence[Any]) -> None:
+        """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
+        # The hot path: plain and repetitive, because each call or lookup here is paid per op.
+        table, steps, ndarray, ran = self.table, self._steps, np.ndarray, 0
+        self._batch = batch
+        self._cursor = cursor = iter(batch)
+        for code, item in zip(cursor, cursor, strict=True):
+            if code == -1:
+                if table.pop(item, None) is None:
+                    self._free(item)
+            elif code < 0:
+                self.counters.ops_run += ran
+                ran = 0
+                self.handlers[code](item)
+            else:
+                step = steps[code]
+                form = step.form
+                try:
+                    if self.skipping:
+                        raise cancelled()
+                    if form == 2:
+                        result = step.run(table[item[2]], table[item[3]])
+                    elif form == 3:
+                        result = step.run(table[item[2]], item[3])
+                    elif form == 1:
+                        result = step.run(table[item[2]])
+                    elif form == 4:
+                        result = step.run(item[2], table[item[3]])
+                    else:
+                        result = self._run_general(step, item)
+                    ran += 1
+                    if type(result) is ndarray and type(item[1]) is int:
+                        table[item[1]] = result
+                    else:
+                        self._store(item[1], result)
+                except BaseException as error:  # A kernel's SystemExit is its own failure too.
+                    self._fail(step, item, error)
+                result = None  # Or the array would not be held alone.
+        self.counters.ops_run += ran
+        self._batch = ()
+
+    def upcoming(self) -> Iterator[tuple[int, Any]]:
+        """The rest of the running batch."""
+        batch = self._batch
+        for index in range(len(batch) - operator.length_hint(self._cursor), len(batch) - 1, 2):
+            yield batch[index], batch[index + 1]
+
+    def look_up(self, handle: int) -> Any:
+        """The value, or the failure that stands in for it."""
+        if handle in self.table:
+            return self.table[handle]
+        return self.failed.get(handle) or Failure("NotFoundError", f"there is no handle {handle!r}", self.task.name)
+
+    def put(self, handle: int, value: Any) -> None:
+        (self.failed if isinstance(value, Failure) else self.table)[handle] = value
+
+    def clear(self) -> None:
+        for values in (self.table, self.failed, self.offers, self.owner.unseen, self._steps, self.handlers):
+            values.clear()
+
+    def _define(self, item: Any) -> None:
+        slot, name, attrs, scalars, nbytes = item
+        if not 0 <= slot < wire.CALL_SLOTS:
+            raise ValueError(f"call slot {slot} is out of range")
+        self._steps[slot] = Step(name, attrs, scalars, nbytes, self.owner)
+
+    def _free(self, handle: int) -> None:
+        for values in (self.table, self.failed, self.offers):
+            values.pop(handle, None)
+
+    def _run_general(self, step: Step, item: Any) -> Any:
+        table = self.table
+        operands = [given if scalar else table[given] for scalar, given in zip(step.scalars, item[2:], strict=True)]
+        if step.op is None or not step.op.in_place:
+            return step.run(*operands)
+        # The frees that follow a write are those of the value that it replaces, and of that value's views.
+        for code, handle in self.upcoming():
+            if code != wire.FREE:
+                break
+            if handle != item[1]:
+                self._free(handle)
+        try:
+            for index in range(1, len(operands)):
+                if type(operands[index]) is np.ndarray and np.may_share_memory(operands[0], operands[index]):
+                    operands[index] = operands[index].copy()
+            operands[0] = self.task.memory.writable(operands, self.task.xp)
+            return step.run(*operands)
+        except Exception as error:
+            return Failure.of(error, self.task.name, step.name, item[0])  # The inputs may be gone from the table.
+
+    def _store(self, outputs: int | tuple[int, ...], result: Any) -> None:
+        if isinstance(outputs, int):
+            self.put(outputs, settle(result))
+        elif outputs:
+            for handle, part in zip(outputs, result, strict=True):
+                self.put(handle, settle(part))
+
+    def _fail(self, step: Step, item: Any, error: BaseException) -> None:
+        site, outputs, *operands = item
+        inputs = [self.look_up(given) for scalar, given in zip(step.scalars, operands, strict=True) if not scalar]
+        failure = next((value for value in inputs if isinstance(value, Failure)), None)
+        if failure is None:
+            origin = ("", 0) if isinstance(error, CancelledError) else (step.name, site)
+            failure = Failure.of(error, self.task.name, *origin)
+        if step.op is not None and step.op.updates and inputs and isinstance(inputs[0], Handle):
+            inputs[0].fail(failure)
+        for handle in (outputs,) if isinstance(outputs, int) else outputs:
+            self.table.pop(handle, None)
+            self.failed[handle] = failure
+
+
+def cancelled() -> CancelledError:
+    return CancelledError("the work was cancelled before it started")

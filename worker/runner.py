@@ -1,0 +1,211 @@
+"""The thread that runs one session's batches in order, with the instructions that move data or answer requests."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from farhand.cluster.channels import Dialer
+from farhand.protos import encoding, wire
+from farhand.protos.errors import CancelledError, Error, Failure
+from farhand.protos.worker_pb2 import Report
+from farhand.worker.executor import Executor, cancelled
+from farhand.worker.inbox import Inbox
+from farhand.worker.task import Task
+
+_log = logging.getLogger("farhand.worker")
+
+
+class Outside(Protocol):
+    """What a runner asks of the event loop. Each method returns at once."""
+
+    def report(self, answers: bytes, progress: Report) -> None: ...
+    def offered(self, pin: int, receiver: int, body: bytes) -> None: ...
+
+
+class Runner:
+    """The event loop calls `submit`, `cancel` and `stop`. All else belongs to `thread`."""
+
+    def __init__(self, task: Task, dialer: Dialer, outside: Outside, queries: dict[str, Callable[..., Any]]) -> None:
+        self.executor = executor = Executor(task)
+        self.inbox = Inbox(executor, dialer)
+        self.done = 0
+        self._task, self._outside = task, outside
+        self._queries = {"sync": executor.owner.first_unseen, "reset": executor.owner.reset, **queries}
+        self._batches: queue.SimpleQueue[tuple[bool, memoryview] | None] = queue.SimpleQueue()
+        self._answers: list[Any] = []
+        self._answer_bytes = 0
+        self._upload: tuple[int, encoding.Assembly] | None = None
+        self._lock = threading.Lock()  # Guards the three fields below, and `executor.skipping`, which they decide.
+        self._cancels = self._resumes = 0
+        self._stopped = False
+        executor.handlers |= {
+            wire.PUT: self._put,
+            wire.UPLOAD: self._begin_upload,
+            wire.SEND: self._send,
+            wire.RECEIVE: self._receive,
+            wire.RESUME: self._resume,
+            wire.FETCH: self._fetch,
+            wire.DESCRIBE: self._describe,
+            wire.QUERY: self._query,
+        }
+        self.thread = threading.Thread(target=self._run, name="farhand-executor", daemon=True)
+
+    def submit(self, raw: bool, body: memoryview) -> None:
+        self._batches.put((raw, body))
+
+    def cancel(self, cancels: int) -> None:
+        """Skips work up to the RESUME instruction that the client queued with this cancel."""
+        if cancels > self._cancels:
+            self._cancels = cancels
+            self._decide_skipping()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._decide_skipping()
+        self._batches.put(None)
+
+    def _resume(self, cancels: int) -> None:
+        self._resumes = max(self._resumes, cancels)
+        self._decide_skipping()
+
+    def _decide_skipping(self) -> None:
+        with self._lock:
+            self.executor.skipping = self._stopped or self._cancels > self._resumes
+        self.inbox.reconsider()
+
+    def _run(self) -> None:
+        np.seterr(all="ignore")  # Dividing 0 by 0 is the user's business, and nobody reads warnings here.
+        try:
+            while self._run_next():
+                self.done += 1
+                self._report()
+        except Exception as error:
+            violation = f"{type(error).__name__}: {error}"
+            _log.warning("%s: ending a session after a malformed batch (%s)", self._task.name, violation)
+            self._outside.report(b"", Report(violation=violation))
+        finally:
+            self._upload = None
+            self.executor.clear()
+            self.inbox.close()
+
+    def _run_next(self) -> bool:
+        batch = self._batches.get()
+        if batch is None or self._stopped:
+            return False
+        raw, body = batch
+        if raw:
+            self._continue_upload(body)
+        elif self._upload is not None:
+            raise ValueError("an upload ended with fewer bytes than its shape holds")
+        else:
+            self.executor.run(encoding.unpack(body))
+        return True
+
+    def _report(self) -> None:
+        answers = encoding.pack(self._answers) if self._answers else b""
+        self._answers, self._answer_bytes = [], 0
+        unseen = bool(self.executor.owner.unseen)
+        self._outside.report(
+            answers, Report(done=self.done, failed_copies=self.inbox.failed_copies, failed_updates=unseen)
+        )
+
+    def _answer(self, request: int, answer: Any, nbytes: int = 0) -> None:
+        self._answers.append((request, answer))
+        self._answer_bytes += nbytes
+        # An answer leaves with its batch's acknowledgement, unless work that may be slow lies in between.
+        following = next((code for code, _ in self.executor.upcoming() if code != wire.FREE), wire.FETCH)
+        if following not in wire.REQUESTS or self._answer_bytes > wire.BATCH_BYTES:
+            self._report()
+
+    def _fail_copy(self, outputs: tuple[int, ...], error: Exception, op: str, site: int) -> None:
+        self.inbox.failed_copies += 1
+        failure = Failure.of(error, self._task.name, *(() if isinstance(error, CancelledError) else (op, site)))
+        for handle in outputs:
+            self.executor.put(handle, failure)
+
+    def _arrive(self, outputs: tuple[int, ...], items: list[encoding.Item]) -> None:
+        for item in items:
+            self._task.memory.track(item)
+        for handle, item in zip(outputs, items, strict=True):
+            self.executor.put(handle, item)
+        self.executor.counters.bytes_received += encoding.nbytes(items)
+
+    def _put(self, item: Any) -> None:
+        site, output, value = item
+        if not isinstance(value, np.ndarray | Failure):
+            raise TypeError(f"a {type(value).__name__} is not an array")
+        try:
+            if self.executor.skipping:
+                raise cancelled()
+            self._arrive((output,), [value])
+        except Error as error:
+            self._fail_copy((output,), error, "upload", site)
+
+    def _begin_upload(self, item: Any) -> None:
+        site, output, dtype, shape = item
+        encoding.checked(dtype, shape)
+        try:
+            if self.executor.skipping:
+                raise cancelled()
+            self._upload = output, encoding.Assembly([(dtype, shape)], self._task.memory.allocate)
+        except (CancelledError, MemoryError) as error:
+            self._fail_copy((output,), error, "upload", site)  # Its chunks are dropped as they come.
+
+    def _continue_upload(self, chunk: memoryview) -> None:
+        if self._upload is not None:
+            output, assembly = self._upload
+            assembly.add(chunk)
+            if assembly.complete:
+                self._upload = None
+                self._arrive((output,), assembly.items)
+
+    def _parcel(self, handles: tuple[int, ...]) -> tuple[list[encoding.Item], int]:
+        refusal = Failure("InvalidArgumentError", "only arrays can leave the task that they live on", self._task.name)
+        values = map(self.executor.look_up, handles)
+        items = [value if isinstance(value, np.ndarray | Failure) else refusal for value in values]
+        nbytes = encoding.nbytes(items)
+        self.executor.counters.bytes_sent += nbytes
+        return items, nbytes
+
+    def _send(self, item: Any) -> None:
+        pin, handles, receiver = item
+        items, nbytes = self._parcel(handles)
+        self.executor.offers[pin] = items
+        self._outside.offered(pin, receiver, encoding.pack(items) if nbytes <= wire.INLINE_BYTES else b"")
+
+    def _receive(self, item: Any) -> None:
+        site, outputs, sender, pin, known_failures = item
+        try:
+            self._arrive(outputs, self.inbox.collect(sender, pin, known_failures))
+        except (Error, MemoryError) as error:
+            peer = self.inbox.peers.get(sender)
+            self._fail_copy(outputs, error, f"copy from {peer.task if peer else 'a task'} to {self._task.name}", site)
+
+    def _fetch(self, item: Any) -> None:
+        """Answers with the value or, if it is large, with None: it is then offered under the request's number."""
+        request, handle = item
+        items, nbytes = self._parcel((handle,))
+        if nbytes <= wire.INLINE_BYTES:
+            self._answer(request, items[0], nbytes)
+        else:
+            self.executor.offers[request] = items
+            self._answer(request, None)
+
+    def _describe(self, item: Any) -> None:
+        request, handle = item
+        value = self.executor.look_up(handle)
+        self._answer(request, value if isinstance(value, Failure) else (tuple(value.shape), value.dtype))
+
+    def _query(self, item: Any) -> None:
+        request, name, arguments = item
+        try:
+            answer = self._queries[name](*arguments)
+        except Error as error:
+            answer = Failure.of(error, self._task.name)
+        self._answer(request, answer)

@@ -1,0 +1,174 @@
+"""A worker inside this process."""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import os
+import socket
+import threading
+import time
+from typing import Any, Self
+
+import grpc
+
+from farhand.cluster.access import Access
+from farhand.cluster.address import is_loopback, split_address
+from farhand.cluster.channels import SERVER_OPTIONS
+from farhand.cluster.description import Description, describe
+from farhand.cluster.sizes import parse_size
+from farhand.protos import errors, wire
+from farhand.protos.version import VERSION
+from farhand.protos.worker_pb2 import Identity
+from farhand.worker.loop import LOOP
+from farhand.worker.memory import Memory
+from farhand.worker.service import Service
+from farhand.worker.task import Task
+
+_OP_GRACE = 0.5  # How long `stop` waits for a running op. Its thread is then left to finish alone.
+
+
+class Server:
+    """Serves the task that `server_def` names.
+
+    It binds the host and port of that task's own address, or `bind` (`"host"` or `"host:port"`) if given. Off loopback
+    it needs `insecure=True`. `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`.
+    """
+
+    def __init__(
+        self,
+        server_def: Any,
+        *,
+        bind: str | None = None,
+        token: str | None = None,
+        insecure: bool = False,
+        memory_limit: int | str | None = None,
+    ) -> None:
+        description = server_def if isinstance(server_def, Description) else describe(server_def)
+        name = description.own_task
+        if name is None:
+            raise errors.InvalidArgumentError("a server needs to know its task: set job_name and task_index")
+        if name not in description.tasks:
+            raise errors.InvalidArgumentError(f"{name} is not in the cluster, which has {', '.join(description.tasks)}")
+        self._name = name
+        self._filters = [str(device) for device in description.filters.get(name, ())]
+        self._access = Access.resolve(token, description.token)
+        self._limit = None if memory_limit is None else parse_size(memory_limit)
+        host, port = split_address(description.tasks[name])
+        self._host, self._port = _overridden(host, description.port or port, bind)
+        if not is_loopback(self._host) and not insecure:
+            raise errors.FailedPreconditionError(
+                f"{name} would listen on {self.address}, where other machines can reach it, without encryption. "
+                "Pass --insecure if you trust the network"
+            )
+        self._lock = threading.RLock()  # Guards `_serving`.
+        self._serving: tuple[grpc.aio.Server, Service] | None = None
+        self._stopped = threading.Event()
+        self._pid = os.getpid()
+
+    @property
+    def address(self) -> str:
+        """The host and port that it binds."""
+        return f"[{self._host}]:{self._port}" if ":" in self._host else f"{self._host}:{self._port}"
+
+    def start(self) -> Self:
+        """Returns once it serves. After `stop`, it starts again as a new incarnation that holds nothing."""
+        with self._lock:
+            if self._serving is None:
+                self._check_port()
+                LOOP.acquire()
+                try:
+                    self._serving = LOOP.run(self._serve())
+                except BaseException:
+                    LOOP.release()
+                    raise
+                self._stopped.clear()
+                atexit.register(self.stop)
+        return self
+
+    def stop(self) -> None:
+        """Frees the port and all that the task holds."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            serving, self._serving = self._serving, None
+            if serving is not None:
+                atexit.unregister(self.stop)
+                threads = LOOP.run(_shut_down(*serving))
+                deadline = time.monotonic() + _OP_GRACE
+                for thread in threads:
+                    thread.join(max(0, deadline - time.monotonic()))
+                del serving
+                LOOP.release()
+            self._stopped.set()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Waits until it has stopped, or for `timeout` seconds."""
+        self._stopped.wait(timeout)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<farhand.Server {self._name} at {self.address}, {'serving' if self._serving else 'not serving'}>"
+
+    def _check_port(self) -> None:
+        """gRPC says only that binding failed, and is content with one address of a name that has several."""
+        try:
+            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            raise errors.InvalidArgumentError(f"cannot listen on {self.address}: {error.strerror}") from None
+        problems = []
+        for family, kind, _, _, address in found:
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(address)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise self._taken() from None
+                problems.append(error.strerror)
+        if len(problems) == len(found):
+            cure = "If this machine is known by another address from outside, pass --bind"
+            raise errors.InvalidArgumentError(f"cannot listen on {self.address}: {problems[0]}. {cure}")
+
+    def _taken(self) -> errors.Error:
+        problem = f"cannot listen on {self.address}: port {self._port} is already in use"
+        return errors.AlreadyExistsError(f"{problem}. Stop what holds it, or choose another port", task=self._name)
+
+    async def _serve(self) -> tuple[grpc.aio.Server, Service]:
+        identity = Identity(
+            protocol=wire.PROTOCOL_VERSION,
+            version=VERSION,
+            task=self._name,
+            incarnation=os.urandom(16).hex(),
+            devices=["CPU:0"],
+            device_filters=self._filters,
+        )
+        service = Service(Task(self._name, Memory(self._limit)), identity, self._access)
+        server = grpc.aio.server(handlers=[service.handler()], options=SERVER_OPTIONS)
+        try:
+            self._port = server.add_insecure_port(self.address)
+        except RuntimeError:
+            raise self._taken() from None
+        await server.start()
+        return server, service
+
+
+async def _shut_down(server: grpc.aio.Server, service: Service) -> list[threading.Thread]:
+    await server.stop(None)
+    return service.close()
+
+
+def _overridden(host: str, port: int, bind: str | None) -> tuple[str, int]:
+    if bind is None:
+        return host, port
+    name, colon, number = bind.rpartition(":")
+    if not colon or bind.endswith("]") or (":" in name and not name.endswith("]")):
+        return bind.strip("[]"), port
+    if not (name and number.isdecimal() and int(number) < 65536):
+        raise errors.InvalidArgumentError(f"cannot bind {bind!r}: give a host, or a host and port such as 127.0.0.1:7000")
+    return name.strip("[]"), int(number)

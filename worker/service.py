@@ -1,0 +1,183 @@
+"""The gRPC methods of a worker. They run on the event loop, which owns every field unless it says otherwise."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import math
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from farhand.cluster.access import Access
+from farhand.cluster.channels import SERVICE, Dialer
+from farhand.protos import encoding, wire
+from farhand.protos.errors import Failure
+from farhand.protos.worker_pb2 import Command, Identity, Open, Parcel, PullRequest, Report, Welcome
+from farhand.worker import leases, memory
+from farhand.worker.leases import Verdict
+from farhand.worker.session import Session
+from farhand.worker.task import Counters, Task
+from farhand.worker.variables import Handle
+
+_log = logging.getLogger("farhand.worker")
+Method = Callable[[Any, Any], Awaitable[Any]]
+
+
+class Service:
+    def __init__(self, task: Task, identity: Identity, access: Access) -> None:
+        self._task, self._identity, self._access = task, identity, access
+        self._leases = leases.Leases()
+        self._lock = threading.Lock()  # Runners read the two fields below for `stats`.
+        self._sessions: dict[bytes, Session] = {}
+        self._past = Counters()
+        self._ending: list[threading.Thread] = []
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods = {
+            "Hello": grpc.unary_unary_rpc_method_handler(self._guarded(self._hello)),
+            "Session": grpc.stream_stream_rpc_method_handler(self._guarded(self._session)),
+            "Push": grpc.stream_unary_rpc_method_handler(self._guarded(self._push)),
+            "Pull": grpc.unary_stream_rpc_method_handler(self._guarded(self._pull)),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    def close(self) -> list[threading.Thread]:
+        """Ends every session, and returns the threads that may still be running an op."""
+        for key in list(self._sessions):
+            self._end(key)
+        return self._ending
+
+    def _guarded(self, method: Method) -> Method:
+        async def guarded(request: Any, context: Any) -> Any:
+            if not self._access.admits(context.invocation_metadata() or ()):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+            try:
+                return await method(request, context)
+            except (DecodeError, ValueError) as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed request: {error}"[:500])
+            except grpc.aio.InternalError:
+                return b""  # A write found that the caller has gone.
+
+        return guarded
+
+    async def _hello(self, request: bytes, context: Any) -> bytes:
+        return self._identity.SerializeToString()
+
+    async def _session(self, requests: Any, context: Any) -> None:
+        if (first := await context.read()) is grpc.aio.EOF:
+            return
+        opening = wire.split(first, Command)[1].open
+        welcome = Welcome(identity=self._identity)
+        session = self._attach(opening, welcome)
+        if session is None:
+            await context.write(Report(welcome=welcome).SerializeToString())
+            return
+        reader = None
+        try:
+            await context.write(Report(welcome=welcome).SerializeToString())
+            reader = asyncio.create_task(self._read_commands(session, context))
+            await session.write_reports(context)
+            self._end(session.key)
+        except asyncio.CancelledError:
+            pass  # The client has gone or closed, or a newer stream has fenced this one.
+        finally:
+            if reader is not None:
+                reader.cancel()
+            loop = asyncio.get_running_loop()
+            if (ends := self._leases.detach(session.key, opening.attempt, loop.time())) is not None:
+                loop.call_at(ends, self._expire, ends)
+
+    def _attach(self, opening: Open, welcome: Welcome) -> Session | None:
+        if opening.protocol != self._identity.protocol or opening.task != self._identity.task:
+            return None
+        if not (opening.session and opening.lease > 0 and 0 < opening.failure_timeout < math.inf):
+            raise ValueError("a session needs a key, a lease and a failure timeout")
+        key = opening.session
+        verdict = self._leases.attach(key, opening.attempt, opening.lease, resume=opening.resume)
+        if verdict is Verdict.NEW:
+            session = Session(key, self._task, Dialer(self._access, opening.failure_timeout), {"stats": self._stats})
+            with self._lock:
+                self._sessions[key] = session
+        elif verdict is Verdict.FULL:
+            welcome.refusal = f"it already serves {leases.MAX_SESSIONS} contexts, which is the limit"
+        if verdict not in (Verdict.NEW, Verdict.RESUMED):
+            return None
+        session = self._sessions[key]
+        if session.stream is not None:
+            session.stream.cancel()
+        session.stream = asyncio.current_task()
+        welcome.accepted = True
+        return session
+
+    async def _read_commands(self, session: Session, context: Any) -> None:
+        stream = session.stream
+        try:
+            while (data := await context.read()) is not grpc.aio.EOF and session.stream is stream:
+                body, command = wire.split(data, Command)
+                if command.close:
+                    self._end(session.key)
+                    break
+                session.receive(body, command)
+                del data, body  # Or an idle stream would keep its last chunk.
+        except (DecodeError, ValueError) as error:
+            session.report(b"", Report(violation=f"{type(error).__name__}: {error}"))
+            return
+        except grpc.aio.BaseError:
+            pass
+        if stream is not None:
+            stream.cancel()
+
+    async def _push(self, requests: Any, context: Any) -> bytes:
+        while (data := await context.read()) is not grpc.aio.EOF:
+            body, parcel = wire.split(data, Parcel)
+            if (session := self._sessions.get(parcel.session)) is not None:
+                session.runner.inbox.deliver(parcel.source, parcel.pin, body)
+            del session
+        return b""
+
+    async def _pull(self, data: bytes, context: Any) -> None:
+        request = PullRequest.FromString(data)
+        await context.write(b"")
+        session = self._sessions.get(request.session)
+        if session is None or (items := await session.offer(request.pin)) is None:
+            return
+        await context.write(wire.frame(encoding.manifest(items)))
+        pieces = (piece for item in items if not isinstance(item, Failure) for piece in encoding.pieces(item))
+        for piece in itertools.islice(pieces, request.skip, None):
+            await context.write(wire.frame(encoding.raw(piece)))
+
+    def _expire(self, now: float) -> None:
+        for key in self._leases.expire(now):
+            _log.info("%s: a client's lease has expired, so its values are freed", self._task.name)
+            self._end(key)
+
+    def _end(self, key: bytes) -> None:
+        self._leases.release(key)
+        with self._lock:
+            if (session := self._sessions.pop(key, None)) is None:
+                return
+            self._past.add(session.runner.executor.counters)
+        session.close()
+        self._ending = [*(thread for thread in self._ending if thread.is_alive()), session.runner.thread]
+
+    def _stats(self) -> dict[str, int]:
+        with self._lock:
+            executors = [session.runner.executor for session in self._sessions.values()]
+            counters = dataclasses.replace(self._past)
+        cells, values = set(self._task.shared.copy().values()), []
+        for executor in executors:
+            counters.add(executor.counters)
+            for value in executor.table.copy().values():
+                if isinstance(value, Handle):
+                    cells.add(value.cell)
+                else:
+                    values.append(value)
+            values += [item for items in executor.offers.copy().values() for item in items]
+        values += [array for cell in cells for array in cell.box.copy()]
+        return {"live_tensors": len(values), "live_bytes": memory.total_bytes(values), **dataclasses.asdict(counters)}

@@ -1,0 +1,39 @@
+"""What all the contexts on one task share."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from farhand.worker.memory import Memory
+
+if TYPE_CHECKING:
+    from farhand.worker.variables import Cell
+
+
+@dataclass
+class Counters:
+    """Each session has its own, so that only one thread writes to it. Bytes are those of arrays."""
+
+    ops_run: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+    def add(self, other: Counters) -> None:
+        self.ops_run += other.ops_run
+        self.bytes_sent += other.bytes_sent
+        self.bytes_received += other.bytes_received
+
+
+@dataclass(eq=False)
+class Task:
+    """A worker, or the client's own process."""
+
+    name: str
+    memory: Memory = field(default_factory=Memory)
+    xp: Any = np
+    shared: dict[tuple[str, str], Cell] = field(default_factory=dict)  # By container and name.
+    shared_lock: threading.RLock = field(default_factory=threading.RLock)
