@@ -1,0 +1,68 @@
+"""The dtypes, which are NumPy's own, and the functions on them. Only `astype` involves a worker."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from farhand._namespace._arguments import DeviceLike, as_dtype, stays
+from farhand.client.dispatch import apply_on
+from farhand.client.operators import Operand, Operators
+from farhand.client.tensor import Tensor
+from farhand.ops import dtypes as ops
+from farhand.ops.base import DType
+
+bool = np.bool
+int8 = np.int8
+int16 = np.int16
+int32 = np.int32
+int64 = np.int64
+uint8 = np.uint8
+uint16 = np.uint16
+uint32 = np.uint32
+uint64 = np.uint64
+float16 = np.float16
+float32 = np.float32
+float64 = np.float64
+complex64 = np.complex64
+complex128 = np.complex128
+
+
+def _dtype_if_array(x: object) -> Any:
+    return x.dtype if isinstance(x, Operators | np.ndarray) else x
+
+
+def astype(x: Operand, dtype: DTypeLike, /, *, copy: builtins.bool = True, device: DeviceLike | None = None) -> Tensor:
+    """`x` converted to `dtype`. With `copy=False`, `x` itself if there is nothing to change."""
+    wanted = as_dtype(dtype)
+    if not copy and isinstance(x, Tensor) and x.dtype == wanted and stays(x, device):
+        return x
+    return apply_on(device, ops.astype, x, dtype=wanted)
+
+
+def can_cast(from_: DTypeLike | Operators, to: DTypeLike, /) -> builtins.bool:
+    """Whether type promotion can turn the first dtype into the second."""
+    return np.can_cast(_dtype_if_array(from_), to)
+
+
+def finfo(type: DTypeLike | Operators, /) -> np.finfo[Any]:
+    """The limits of a floating-point dtype."""
+    return np.finfo(_dtype_if_array(type))
+
+
+def iinfo(type: DTypeLike | Operators, /) -> np.iinfo[Any]:
+    """The limits of an integer dtype."""
+    return np.iinfo(_dtype_if_array(type))
+
+
+def isdtype(dtype: DType | type, kind: DTypeLike | tuple[DTypeLike, ...]) -> builtins.bool:
+    """Whether `dtype` is of a kind, such as "integral" or "real floating", or of any in a tuple of kinds."""
+    return np.isdtype(dtype, kind)
+
+
+def result_type(*arrays_and_dtypes: Operand | DTypeLike) -> DType:
+    """The dtype that type promotion gives."""
+    return np.result_type(*map(_dtype_if_array, arrays_and_dtypes))
