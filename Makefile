@@ -1,0 +1,58 @@
+# Needs Python 3.11 or later and nothing else: each target installs what it uses into $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+TREE := build/tree
+SUBPACKAGES := client cluster ops protos worker
+
+.PHONY: help demo test lint format protos check-protos tree clean
+
+help:
+	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
+	@echo "make test          run the tests (ARGS='-k variable' for some)"
+	@echo "make lint          check style, types and layering"
+	@echo "make format        fix what ruff can fix"
+	@echo "make protos        regenerate the code for protos/*.proto"
+	@echo "make check-protos  check that the generated code is current"
+	@echo "make clean         remove build output and caches"
+
+demo: $(VENV)/.has-demo
+	$(BIN)/farhand demo $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.has-lint tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$(TREE) $(BIN)/mypy -p farhand
+	PYTHONPATH=$(TREE) $(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: $(VENV)/.has-lint
+	$(BIN)/python tools/generate_protos.py
+
+check-protos: $(VENV)/.has-lint
+	$(BIN)/python tools/generate_protos.py --check
+
+# mypy and import-linter do not follow setuptools' package-dir mapping, so they read this tree of links to the source.
+tree:
+	@rm -rf $(TREE) && mkdir -p $(TREE)/farhand
+	@cd $(TREE)/farhand && ln -s ../../../api/* $(addprefix ../../../,$(SUBPACKAGES)) .
+
+clean:
+	rm -rf build dist .hypothesis .*_cache
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("farhand needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
