@@ -74,12 +74,25 @@ def parse_json(text: str) -> dict[str, Any]:
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise InvalidArgumentError(f"bad JSON at line {error.lineno}, column {error.colno}: {error.msg}.") from None
+        cause = _json_mistake(error)
+        raise InvalidArgumentError(f"bad JSON at line {error.lineno}, column {error.colno}: {cause}.") from None
     except RecursionError:
         raise InvalidArgumentError("bad JSON: it is nested too deeply.") from None
     if not isinstance(document, dict):
         raise InvalidArgumentError('the JSON must be an object, such as {"worker": ["localhost:7000"]}.')
     return document
+
+
+def _json_mistake(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one, or use TOML"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "JSON allows no comma before a closing bracket. Remove it"
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return "JSON needs straight double quotes"
+    found = repr(after.partition("\n")[0][:20]) if after else "the end"
+    return f"{error.msg.removesuffix(' at')}, but found {found}"
 
 
 def _decode(data: bytes) -> str:
@@ -128,8 +141,9 @@ def _parse_text_proto(text: str, message: ClusterDef | ServerDef) -> ClusterDef 
     # Protobuf lets a map entry replace an earlier one in silence, which would lose a task.
     kept = {address for job in _cluster_of(message).job for address in job.tasks.values()}
     words = [token.group() for token in _tokens(text)]
-    for field, value in zip(words, words[2:], strict=False):
-        if field == "value" and value[0] in "\"'" and not any(value[1:-1] in address for address in kept):
+    for field, value, following in zip(words, words[2:], words[3:], strict=False):
+        plain_string = value[0] in "\"'" and "\\" not in value and following[0] not in "\"'"
+        if field == "value" and plain_string and value[1:-1] not in kept:
             raise InvalidArgumentError(
                 f"the task at {value} has the same key as a later one in its job. Give each task its own key."
             )

@@ -51,9 +51,9 @@ def _run(words: list[str]) -> int:
             module.add_arguments(command)
     args = parser.parse_args(words)
     if args.version:
-        from importlib.metadata import version
+        from farhand.protos.version import VERSION
 
-        print("farhand", version("farhand"))
+        print("farhand", VERSION)
         return 0
     if args.command is None:
         parser.print_help(sys.stderr)
