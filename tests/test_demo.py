@@ -17,8 +17,11 @@ def demo(*args):
 
 def assert_matches_numpy(output, features, target):
     weights = [float(line.split()[-1]) for line in output.partition("Weights:\n")[2].splitlines() if line[:1] == " "]
-    expected = np.linalg.lstsq(np.column_stack([np.ones(len(target)), features]), target)[0]
-    np.testing.assert_allclose(weights, expected, rtol=1e-6)
+    design = np.column_stack([np.ones(len(target)), features])
+    expected = np.linalg.lstsq(design, target)[0]
+    # Least squares is accurate relative to the largest weight. The predictions answer for the small ones.
+    np.testing.assert_allclose(weights, expected, atol=1e-6 * np.abs(expected).max())
+    np.testing.assert_allclose(design @ weights, design @ expected, atol=1e-6 * np.abs(target).max())
     assert float(output.split()[-1]) < 1e-6
 
 
