@@ -1,0 +1,67 @@
+"""Compute on NumPy arrays that live in other processes and machines.
+
+Names load on first use, so that a worker never imports the client and the command line can set up BLAS before NumPy.
+"""
+
+from __future__ import annotations
+
+import builtins as _builtins
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from farhand import errors as errors
+    from farhand import linalg as linalg
+    from farhand import protos as protos
+    from farhand._namespace import *  # noqa: F403
+    from farhand.client.context import Context as Context
+    from farhand.client.context import connect as connect
+    from farhand.client.fetch import fetch as fetch
+    from farhand.client.scope import device as device
+    from farhand.client.tensor import Tensor as Tensor
+    from farhand.client.variable import Variable as Variable
+    from farhand.cluster.device import Device as Device
+    from farhand.cluster.local import LocalCluster as LocalCluster
+    from farhand.cluster.spec import ClusterSpec as ClusterSpec
+    from farhand.worker.server import Server as Server
+
+_MODULES = ("errors", "linalg", "protos")
+_HOMES = {
+    "ClusterSpec": "cluster.spec",
+    "Context": "client.context",
+    "Device": "cluster.device",
+    "LocalCluster": "cluster.local",
+    "Server": "worker.server",
+    "Tensor": "client.tensor",
+    "Variable": "client.variable",
+    "connect": "client.context",
+    "device": "client.scope",
+    "fetch": "client.fetch",
+}
+
+
+def _public() -> list[str]:
+    return _builtins.sorted([*_MODULES, *_HOMES, *_importlib.import_module("farhand._namespace").__all__])
+
+
+def __dir__() -> list[str]:
+    return _public()
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            found = _importlib.import_module(f"farhand.{name}")
+        elif name in _HOMES:
+            found = getattr(_importlib.import_module(f"farhand.{_HOMES[name]}"), name)
+        elif name == "__version__":
+            found = _importlib.import_module("farhand.protos.version").VERSION
+        elif name == "__all__":
+            found = _public()
+        elif (not name.startswith("_") or name.startswith("__array")) and name in _public():
+            found = getattr(_importlib.import_module("farhand._namespace"), name)
+        else:
+            raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+        globals()[name] = found
+        return found

@@ -48,7 +48,9 @@ class Source:
                     return assembly.items
                 raise StopIteration
             except StopIteration:
-                lost = f"{self._task} ({self._address}) no longer holds the value: it has restarted or the lease has ended"
+                lost = (
+                    f"{self._task} ({self._address}) no longer holds the value: it has restarted or the lease has ended"
+                )
                 raise StaleHandleError(lost, task=self._task) from None
             except grpc.RpcError as error:
                 self.close()

@@ -147,7 +147,9 @@ class Assembly:
     """Arrays that are being filled, in order, from chunks."""
 
     def __init__(self, described: Sequence[Any], allocate: Allocator = np.empty) -> None:
-        self.items: list[Item] = [item if isinstance(item, Failure) else allocate(*checked(*item)) for item in described]
+        self.items: list[Item] = [
+            item if isinstance(item, Failure) else allocate(*checked(*item)) for item in described
+        ]
         arrays = (item for item in reversed(self.items) if not isinstance(item, Failure) and item.size)
         self._unfilled = [array.reshape(-1).view(np.uint8) for array in arrays]
 

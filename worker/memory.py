@@ -30,22 +30,23 @@ def total_bytes(values: Iterable[Any]) -> int:
     return sum({id(buffer): getattr(buffer, "nbytes", 0) for buffer in buffers}.values())
 
 
-def _references(box: list[Any]) -> int:
-    return sys.getrefcount(box[0])
+def _references(box: Any, key: Any) -> int:
+    return sys.getrefcount(box[key])
 
 
-_ALONE = _references([np.empty(0)])
+_ALONE = _references([np.empty(0)], 0)
 
 
-def held_alone(box: list[Any]) -> bool:
-    """Whether `box[0]` may be overwritten: no handle, view, transfer or user code could tell."""
-    if type(box[0]) is not np.ndarray or _references(box) != _ALONE or not box[0].flags.writeable:
+def held_alone(box: Any, key: Any = 0) -> bool:
+    """Whether `box[key]` may be overwritten: no handle, view, transfer or user code could tell."""
+    if type(box[key]) is not np.ndarray or _references(box, key) != _ALONE:
         return False
-    if box[0].base is None:
-        return bool(box[0].flags.owndata)
+    array = box[key]
+    if array.base is None or not array.flags.writeable:
+        return bool(array.flags.owndata and array.flags.writeable)
     # A view that skips part of its buffer, or repeats it, is copied instead.
-    whole = type(box[0].base) is np.ndarray and box[0].base.flags.owndata and box[0].base.nbytes == box[0].nbytes
-    return bool(whole and box[0].flags.forc and sys.getrefcount(box[0].base) == _ALONE)
+    whole = type(array.base) is np.ndarray and array.base.flags.owndata and array.base.nbytes == array.nbytes
+    return bool(whole and array.flags.forc and sys.getrefcount(array.base) == _ALONE)
 
 
 class _Buffer(weakref.ref[NDArray[Any]]):

@@ -188,14 +188,14 @@ class Runner:
             self._fail_copy(outputs, error, f"copy from {peer.task if peer else 'a task'} to {self._task.name}", site)
 
     def _fetch(self, item: Any) -> None:
-        """Answers with the value or, if it is large, with None: it is then offered under the request's number."""
+        """Answers with the value or, if it is large, with Ellipsis: it is then offered under the request's number."""
         request, handle = item
         items, nbytes = self._parcel((handle,))
         if nbytes <= wire.INLINE_BYTES:
             self._answer(request, items[0], nbytes)
         else:
             self.executor.offers[request] = items
-            self._answer(request, None)
+            self._answer(request, ...)
 
     def _describe(self, item: Any) -> None:
         request, handle = item

@@ -170,5 +170,7 @@ def _overridden(host: str, port: int, bind: str | None) -> tuple[str, int]:
     if not colon or bind.endswith("]") or (":" in name and not name.endswith("]")):
         return bind.strip("[]"), port
     if not (name and number.isdecimal() and int(number) < 65536):
-        raise errors.InvalidArgumentError(f"cannot bind {bind!r}: give a host, or a host and port such as 127.0.0.1:7000")
+        raise errors.InvalidArgumentError(
+            f"cannot bind {bind!r}: give a host, or a host and port such as 127.0.0.1:7000"
+        )
     return name.strip("[]"), int(number)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from farhand.ops import indexing
-from farhand.ops.base import Meta, Result, define
+from farhand.ops.base import REGISTRY, Meta, Result, define, meta
 from farhand.protos.errors import FailedInputError, FailedPreconditionError, Failure, InvalidArgumentError
 from farhand.worker.task import Task
 
@@ -200,4 +200,9 @@ def _combine(xp: Any, array: Any, value: Any, *, function: str) -> None:
     array[...] = getattr(xp, function)(array, value)
 
 
-combine = define("Variable.update", _updating(_combine), lambda variable, value, function: [], updates=True)
+def _infer_combine(variable: Meta, value: Any, *, function: str) -> list[Result]:
+    rule: Any = REGISTRY[function].infer
+    return _fits(variable.shape, variable.dtype, meta(*rule(variable, value)))
+
+
+combine = define("Variable.update", _updating(_combine), _infer_combine, updates=True)

@@ -1,0 +1,105 @@
+"""What tensors and variables share: their description, and reading them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from numpy.typing import NDArray
+
+from farhand.client import copies, dispatch, display, reading
+from farhand.client.operators import Operators
+from farhand.client.value import Value
+from farhand.client.waiting import deadline_in
+from farhand.cluster.device import Device
+from farhand.ops.base import DType, Meta, Shape, identity
+
+if TYPE_CHECKING:
+    from farhand.client.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class DebugInfo:
+    dims: Shape
+    nbytes: int
+    device: Device
+    copies: tuple[Device, ...]
+    """The other devices that hold a remembered copy. They keep it until the original is dropped."""
+
+
+class Array(Operators):
+    @abstractmethod
+    def _operand(self) -> Value:
+        """The present content."""
+
+    @abstractmethod
+    def _anchor(self) -> Value:
+        """A value with this one's place, shape and dtype, without issuing anything."""
+
+    def _meta(self) -> Meta:
+        anchor = self._anchor()
+        return anchor.meta or reading.resolve(anchor)
+
+    @property
+    def shape(self) -> Shape:
+        """Known without asking, unless it depends on the data."""
+        return self._meta().shape
+
+    @property
+    def dtype(self) -> DType:
+        anchor = self._anchor()
+        return anchor.dtype if anchor.meta is None and anchor.dtype is not None else self._meta().dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._meta().ndim
+
+    @property
+    def size(self) -> int:
+        return self._meta().size
+
+    @property
+    def device(self) -> Device:
+        return self._anchor().place.device
+
+    def numpy(self, timeout: float | None = None) -> NDArray[Any]:
+        """Waits for the value, and returns a copy that is the caller's own."""
+        deadline = deadline_in(timeout)
+        return reading.arrays([self._operand()], deadline)[0]
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item() needs a tensor of one element, but this one has shape {self.shape}")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def to_device(self, device: str | Device, /, *, stream: None = None) -> Tensor:
+        """A copy on `device`. Between workers it goes directly, and nothing waits for it."""
+        if stream is not None:
+            raise ValueError("farhand has no streams to choose from, so stream must be None")
+        result: Tensor = dispatch.apply_on(Device(device), identity, self)
+        return result
+
+    def debug_info(self) -> DebugInfo:
+        anchor, known = self._anchor(), self._meta()
+        places = [place for place in anchor.copies or () if copies.remembered(anchor, place) is not None]
+        return DebugInfo(known.shape, known.nbytes, self.device, tuple(place.device for place in places))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("copy=False cannot be met: a NumPy array never shares memory with a tensor")
+        array = self.numpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return display.describe(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} is a handle and cannot be pickled; pickle its .numpy() instead")

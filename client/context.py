@@ -1,0 +1,284 @@
+"""Contexts: a program's connection to a cluster."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from farhand.client import local, reading, scope
+from farhand.client.membership import Membership
+from farhand.client.placement import POLICIES
+from farhand.client.session import LOST, Session
+from farhand.client.value import CLIENT, Place, next_id
+from farhand.client.waiting import Future, deadline_in, seconds, wait_for, wait_on
+from farhand.cluster.access import Access
+from farhand.cluster.channels import Dialer
+from farhand.cluster.description import Description, Source, describe
+from farhand.cluster.device import Device
+from farhand.cluster.local import LocalCluster
+from farhand.protos import ServerDef, wire
+from farhand.protos.errors import Error, FailedPreconditionError, Failure, InvalidArgumentError, TaskLostError
+
+_log = logging.getLogger("farhand.client")
+_EXIT_WAIT = 1.5  # For queued variable updates, when a program ends without closing its context.
+_FORKED = "this process was forked while a context was open, and gRPC cannot be used after a fork. Use the spawn method"
+_unclosed: dict[Membership, Context] = {}
+_forked = False
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A whole task's figures, over all its clients. Bytes are those of arrays, and a buffer with views counts once."""
+
+    live_tensors: int
+    live_bytes: int
+    ops_run: int
+    bytes_sent: int
+    bytes_received: int
+
+
+def connect(
+    cluster: LocalCluster | Source = None,
+    *,
+    timeout: float = 60,
+    failure_timeout: float = 10,
+    lease: float = 120,
+    placement: Literal["silent", "warn", "explicit"] = "silent",
+    default_device: str | Device | None = None,
+    token: str | None = None,
+) -> Context:
+    """Opens a context, which becomes the current one, once every task has answered.
+
+    `timeout` bounds that wait. A task that goes silent is given up within `failure_timeout`. A worker keeps this
+    context's values for `lease` seconds after losing contact. `placement` says what happens when an op needs a tensor
+    from another task. New tensors go to `default_device`, or else stay on the client.
+    """
+    if _forked:
+        raise FailedPreconditionError(_FORKED)
+    if placement not in POLICIES:
+        raise InvalidArgumentError(f"placement must be one of {', '.join(map(repr, POLICIES))}, not {placement!r}")
+    timeout, lease = seconds("timeout", timeout), seconds("lease", lease, positive=True)
+    failure_timeout = min(seconds("failure_timeout", failure_timeout, positive=True), 1e6)
+    description = _describe(cluster, with_token=token is None)
+    access = Access.resolve(token, cluster.token if isinstance(cluster, LocalCluster) else description.token)
+    client = CLIENT
+    if isinstance(cluster, ServerDef) and description.own_task is not None:
+        client = Place(Device(f"{description.own_task}/device:CPU:0"), None)
+    default = None if default_device is None else Device(default_device)
+    inside = Membership(Dialer(access, failure_timeout), min(lease, 1e9), client, local.new_owner(), placement, default)
+    context = Context(inside, cluster if isinstance(cluster, LocalCluster) else None, timeout)
+    try:
+        inside.update(description, timeout)
+        if default is not None:
+            inside.topology.find(default)
+    except BaseException:
+        context._release()
+        raise
+    _unclosed[inside] = context
+    scope.open_contexts.append(inside)
+    return context
+
+
+def _describe(cluster: LocalCluster | Source, *, with_token: bool = False) -> Description:
+    return describe(cluster.spec if isinstance(cluster, LocalCluster) else cluster, with_token=with_token)
+
+
+class Context:
+    """What `fh.connect` returns. Any thread may use it."""
+
+    def __init__(self, inside: Membership, followed: LocalCluster | None, timeout: float) -> None:
+        self._inside, self._followed, self._timeout = inside, followed, timeout
+        self._ops_before = local.counters.ops_run
+        if followed is not None:
+            followed._follow(self._on_change)
+
+    def devices(self, pattern: str | Device | None = None) -> list[Device]:
+        """The devices that match, the client's included, in order of job and task."""
+        self._inside.check_open()
+        topology = self._inside.topology
+        return [place.device for place in (topology.places if pattern is None else topology.matching(Device(pattern)))]
+
+    def update_cluster(self, cluster: LocalCluster | Source = None, *, timeout: float | None = None) -> None:
+        """Adds, removes and replaces tasks to match `cluster`, or changes nothing and raises.
+
+        A new task has `timeout` seconds to answer, by default the failure timeout.
+        """
+        limit = self._inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
+        self._inside.update(_describe(cluster), limit)
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Waits for all that was issued, and raises a failed variable update that nobody has seen."""
+        inside, deadline = self._inside, deadline_in(timeout)
+        inside.check_open()
+        busy = [
+            session for session in inside.sessions if not session.ended and (session.has_work or session.failed_updates)
+        ]
+        for session in busy:
+            if not session.up:
+                session.link.revive()
+        barriers = self._ask_all(busy, "sync")
+        wait_for([*barriers.values(), *inside.downloads], deadline, lambda answer: answer is LOST)
+        for session, barrier in barriers.items():
+            if barrier.done and barrier.answer is LOST:
+                raise session.loss()
+        self._raise_unseen(barriers.values())
+        while inside.in_doubt:
+            session = inside.in_doubt.popleft()
+            if session.update_reported != session.updated:
+                raise session.error()
+
+    def cancel(self) -> None:
+        """Makes work that has not started fail with `CancelledError`. A running op finishes."""
+        self._inside.check_open()
+        number = next_id()
+        for session in self._inside.sessions:
+            # The end of the skipping is queued first, so that an interruption here cannot make it endless.
+            session.add(wire.RESUME, number)
+            session.cancels = max(session.cancels, number)
+            session.wake()
+
+    def is_alive(self, task: str | Device) -> bool:
+        """Asks the task now."""
+        link = self._inside.link(task)
+        return link is None or self._inside.is_alive(link)
+
+    def stats(self, task: str | Device | None = None) -> Stats:
+        """A task's figures after this context's queued work, or with no task the client's own."""
+        inside = self._inside
+        link = inside.link(inside.client.task if task is None else task)
+        if link is None:
+            ops, counters = local.counters.ops_run - self._ops_before, inside.counters
+            return Stats(*local.usage(), ops, counters.bytes_sent, counters.bytes_received)
+        if not link.session.up:
+            link.revive()
+        # What the task has pinned for others is freed once they have received it.
+        receivers = [session for session in link.session.receivers if session.up and session.has_work]
+        wait_for([*self._ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
+        return Stats(**self._answers([link.session], "stats")[0])
+
+    def reset(self, containers: str | Iterable[str] | None = None) -> None:
+        """Destroys the shared variables, and this context's own, in these containers on every task."""
+        inside = self._inside
+        inside.check_open()
+        names = ("",) if containers is None else (containers,) if isinstance(containers, str) else tuple(containers)
+        if not all(isinstance(name, str) for name in names):
+            raise InvalidArgumentError(f"containers must be names, not {containers!r}")
+        for link in inside.links.values():
+            if not link.session.up:
+                link.revive()
+        inside.owner.reset(names)
+        self._answers(inside.sessions, "reset", names)
+
+    def as_current(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block in which this context is the current one, for this thread or asyncio task alone."""
+        self._inside.check_open()
+        return scope.changed(context=self._inside)
+
+    def close(self) -> None:
+        """Frees all that this context holds, after waiting up to the failure timeout for queued variable updates.
+
+        It raises a failed update that nobody has seen, and is closed even so.
+        """
+        self._close(self._inside.dialer.failure_timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._close_quietly(_EXIT_WAIT)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._inside.closed else ", ".join(self._inside.links) or "no tasks"
+        return f"<farhand.Context: {state}>"
+
+    def _ask_all(self, sessions: Iterable[Session], query: str, *arguments: Any) -> dict[Session, Future]:
+        futures = {session: session.request(wire.QUERY, query, arguments)[1] for session in sessions}
+        self._inside.flush()
+        for session in futures:
+            session.flush()
+        return futures
+
+    def _answers(self, sessions: Iterable[Session], query: str, *arguments: Any) -> list[Any]:
+        futures = self._ask_all(sessions, query, *arguments)
+        wait_for(list(futures.values()), None, reading.is_failure)
+        for session, future in futures.items():
+            if future.done and reading.is_failure(future.answer):
+                raise session.loss() if future.answer is LOST else reading.explain(future.answer)
+        return [future.answer for future in futures.values()]
+
+    def _raise_unseen(self, barriers: Iterable[Future]) -> None:
+        answers = [barrier.answer for barrier in barriers if barrier.done]
+        for failure in (self._inside.owner.first_unseen(), *answers):
+            if isinstance(failure, Failure) and failure is not LOST:
+                raise reading.surface(failure, [self._inside])
+
+    def _close(self, wait: float) -> None:
+        inside = self._inside
+        if inside.closed:
+            return
+        try:
+            busy = [
+                session for session in inside.sessions if session.up and (session.has_updates or session.failed_updates)
+            ]
+            barriers = list(self._ask_all(busy, "sync").values())
+            wait_on(barriers, lambda: all(barrier.done for barrier in barriers), time.monotonic() + wait)
+            for session in {*inside.sessions, *inside.in_doubt}:
+                if session.has_updates and session.update_reported != session.updated:
+                    _log.warning("variable updates on %s were not confirmed, so their outcome is unknown", session.task)
+            self._raise_unseen(barriers)
+        finally:
+            self._release()
+
+    def _close_quietly(self, wait: float) -> None:
+        try:
+            self._close(wait)
+        except Error as error:
+            _log.warning("%s", error)
+
+    def _release(self) -> None:
+        inside = self._inside
+        with contextlib.suppress(ValueError):
+            scope.open_contexts.remove(inside)
+        _unclosed.pop(inside, None)
+        if self._followed is not None:
+            self._followed._unfollow(self._on_change)
+        inside.close("the context has been closed, and its remote values are gone. Open a new one with fh.connect")
+
+    def _on_change(self, event: str, task: str) -> None:
+        """Keeps in step with the local cluster, before the method that changed it returns."""
+        inside = self._inside
+        assert self._followed is not None
+        try:
+            if event in ("add", "remove", "replace"):
+                inside.update(_describe(self._followed), self._timeout)
+            elif event in ("restart", "resume") and (link := inside.links.get(task)) is not None:
+                inside.is_alive(link)
+        except (FailedPreconditionError, TaskLostError):
+            if not inside.closed:
+                raise
+
+
+@atexit.register
+def _close_all() -> None:
+    deadline = time.monotonic() + _EXIT_WAIT
+    for context in list(_unclosed.values()):
+        context._close_quietly(max(0, deadline - time.monotonic()))
+
+
+def _after_fork() -> None:
+    global _forked
+    for inside in _unclosed:
+        _forked = True
+        inside.disown(_FORKED)
+
+
+os.register_at_fork(after_in_child=_after_fork)

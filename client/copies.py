@@ -1,0 +1,121 @@
+"""Moves values between places: up from the client, down to it, and from worker to worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from farhand.client import local
+from farhand.client.sender import Payload
+from farhand.client.session import LOST, Session
+from farhand.client.value import Place, Role, Value
+from farhand.client.waiting import Future
+from farhand.protos import encoding, wire
+from farhand.protos.errors import Failure
+
+
+def on(value: Value, place: Place, site: int) -> Value:
+    """The value at `place`. A copy is remembered for as long as the original lives, unless it may have failed."""
+    source, target = value.place.session, place.session
+    if source is target:
+        return value
+    if (copy := remembered(value, place)) is not None:
+        return copy
+    failures = 0 if target is None else target.failed_copies
+    if source is None:
+        assert target is not None
+        copy = _upload(value, place, target, site)
+    elif target is None:
+        copy = _download(value, place, source, site)
+    else:
+        [copy] = transfer([value], place, site)
+    if value.role is Role.TENSOR:
+        remember(value, copy, failures)
+    return copy
+
+
+def remembered(value: Value, place: Place) -> Value | None:
+    if value.copies is None or (entry := value.copies.get(place)) is None:
+        return None
+    copy, failures = entry
+    if place.session is not None:
+        return copy if failures == place.session.failed_copies and not place.session.ended else None
+    data = copy.data.answer if isinstance(copy.data, Future) and copy.data.done else copy.data
+    return None if isinstance(data, Failure) else copy
+
+
+def remember(value: Value, copy: Value, failures: int) -> None:
+    kept = {
+        place: entry for place, entry in (value.copies or {}).items() if not (place.session and place.session.ended)
+    }
+    value.copies = {**kept, copy.place: (copy, failures)}
+
+
+def transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
+    """Copies values of one worker to another, in one parcel."""
+    source, target = values[0].place.session, place.session
+    assert source is not None and target is not None
+    source.context.topology.check_filters(values[0].place, place)
+    source.wait_for_room()
+    target.wait_for_room()
+    # The source keeps the parcel until this pin dies: when the receive has run or was dropped, or never got queued.
+    pin = source.new_value(values[0].place, None, "copy", site)
+    copies = [_new_copy(value, place, target, site) for value in values]
+    source.receivers.add(target)
+    source.put((wire.SEND, (pin.id, [value.id for value in values], target.serial), None))
+    source.issued = pin.id
+    source.context.unflushed.add(source)
+    target.add(wire.RECEIVE, (site, [copy.id for copy in copies], source.serial, pin.id, target.failed_copies), pin)
+    target.issued = pin.id
+    return copies
+
+
+def _new_copy(value: Value, place: Place, session: Session, site: int) -> Value:
+    copy = session.new_value(place, value.meta, "asarray" if value.role is Role.HOST else "to_device", site)
+    if value.meta is None:
+        copy.dtype = value.dtype
+    return copy
+
+
+def _upload(value: Value, place: Place, session: Session, site: int) -> Value:
+    data = local.content(value)
+    session.wait_for_room(for_bytes=True)
+    copy = _new_copy(value, place, session, site)
+    if isinstance(data, Failure):
+        session.add(wire.PUT, (site, copy.id, encoding.sealed(data)))
+    else:
+        session.bytes_issued = mark = session.bytes_issued + data.nbytes
+        session.context.counters.bytes_sent += data.nbytes
+        if data.nbytes <= wire.INLINE_BYTES:
+            session.add(wire.PUT, (site, copy.id, data), Payload(data, mark))
+        else:
+            session.add(wire.UPLOAD, (site, copy.id, encoding.dtype_name(data.dtype), data.shape), Payload(data, mark))
+    session.issued = copy.id
+    return copy
+
+
+def _download(value: Value, place: Place, session: Session, site: int) -> Value:
+    session.wait_for_room()
+    arrival = _Arrival(session, site)
+    session.request(wire.FETCH, value.id, future=arrival)
+    session.context.downloads.add(arrival)
+    session.context.flush()
+    session.flush()
+    copy = local.hold(place, arrival, "to_device", site, value.meta)
+    copy.dtype = value.dtype
+    return copy
+
+
+class _Arrival(Future):
+    """A copy to the client, which is poisoned like any other if its source is lost first."""
+
+    __slots__ = ("__weakref__", "_session", "_site")
+
+    def __init__(self, session: Session, site: int) -> None:
+        super().__init__(session.task)
+        self._session, self._site = session, site
+
+    def set(self, answer: object) -> None:
+        if answer is LOST:
+            name = f"copy from {self.task} to the client"
+            answer = Failure.of(self._session.loss(), self.task, name, self._site)
+        super().set(answer)

@@ -1,0 +1,64 @@
+"""How tensors and variables print. It never raises, waits a second at most, and moves only what it shows."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from farhand.client import dispatch, reading
+from farhand.ops.display import corners
+from farhand.protos.errors import DeadlineExceededError, Error, StaleHandleError, UnavailableError
+
+if TYPE_CHECKING:
+    from farhand.client.array import Array
+
+_WAIT = 0.9
+_EDGE = 3
+_WHOLE = 1000  # Up to this many elements are shown in full.
+_MOST = 10_000
+
+
+def describe(array: Array) -> str:
+    kind = type(array).__name__
+    try:
+        shown = _shown(array, f"{kind}(")
+    except StaleHandleError:
+        shown = "<stale>"
+    except UnavailableError:
+        shown = "<unavailable>"
+    except DeadlineExceededError:
+        shown = "<pending>"
+    except Error as error:
+        shown = f"<failed: {type(error).__name__}>"
+    anchor = array._anchor()
+    shape, dtype = (anchor.meta.shape, anchor.meta.dtype) if anchor.meta else ("?", anchor.dtype or "?")
+    return f"{kind}({shown}, shape={shape}, dtype={dtype}, device={anchor.place.name!r})"
+
+
+def _shown(array: Array, prefix: str) -> str:
+    deadline, anchor = time.monotonic() + _WAIT, array._anchor()
+    if (session := anchor.place.session) is not None and session.queue.qsize() >= session.room - 100:
+        return (
+            "<closed>"
+            if session.closed
+            else "<stale>"
+            if session.gone
+            else "<pending>"
+            if session.up
+            else "<unavailable>"
+        )
+    known = reading.resolve(anchor, deadline, quietly=True)
+    value = array._operand()
+    if known.size <= _WHOLE:
+        return np.array2string(reading.arrays([value], deadline, quietly=True)[0], separator=", ", prefix=prefix)
+    if value.place.session is None:
+        reading.ask(0, [value], deadline, quietly=True)  # A copy to the client may still be on its way.
+    if np.prod([min(length, 2 * _EDGE) for length in known.shape], dtype=float) > _MOST:
+        return "..."
+    [edges] = reading.arrays(dispatch.run(corners, [value], {"edge": _EDGE}, 0)[0], deadline, quietly=True)
+    for axis, length in enumerate(known.shape):
+        if length > 2 * _EDGE:
+            edges = np.insert(edges, _EDGE, 0, axis)  # NumPy prints "..." in place of this.
+    return np.array2string(edges, separator=", ", prefix=prefix, threshold=0, edgeitems=_EDGE)

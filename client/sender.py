@@ -1,0 +1,234 @@
+"""Turns a session's queue into numbered commands, and keeps them until the worker has run them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from farhand.client.session import Session
+from farhand.client.signatures import Call
+from farhand.protos import encoding, wire
+from farhand.protos.sequence import Incoming, Outgoing
+from farhand.protos.worker_pb2 import Command, Open, View
+
+_NAP = 0.001
+
+
+class Payload(NamedTuple):
+    """Host data on its way up. `mark` is the session's `bytes_issued` with it counted."""
+
+    array: NDArray[Any]
+    mark: int
+
+
+@dataclass(slots=True)
+class _Batch:
+    body: bytes | NDArray[Any]  # Instructions, or a piece of an upload.
+    held: list[Any] = field(default_factory=list)
+    mark: int = 0
+    stamps: tuple[int, int] | None = None  # Set if nothing that was issued before these remains unsent.
+
+
+@dataclass
+class Stream:
+    """One attempt to carry a session."""
+
+    opening: Open
+    decided: threading.Event = field(default_factory=threading.Event)
+    over: bool = False
+    view: View | None = None
+    cancels: int = 0
+
+
+class Sender:
+    """gRPC runs `commands` on a thread of its own for each stream. That thread owns the fields while it holds `_turn`.
+
+    The link's thread calls `acknowledge`; `_lock` guards `_outgoing`, which the two share.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._turn, self._lock = threading.Lock(), threading.Lock()
+        self._outgoing: Outgoing[_Batch] = Outgoing()
+        self._backlog: deque[Any] = deque()
+        self._chunks: Iterator[_Batch] | None = None
+        self._slots: dict[Call, int] = {}
+        self._held_back: Any = None
+        self._hurry = False
+        self.answers = Incoming()
+        self.owes_receipt = False
+        self.farewell = False
+
+    def commands(self, stream: Stream) -> Iterator[bytes]:
+        yield Command(open=stream.opening).SerializeToString()
+        stream.decided.wait()
+        while (command := self._next(stream)) is not None:
+            yield command
+            del command
+
+    def fence(self, stream: Stream) -> None:
+        """Returns once the stream's thread can take nothing more from the queue."""
+        stream.over = True
+        stream.decided.set()
+        if not self._turn.acquire(blocking=False):
+            self._session.wake()
+            self._turn.acquire()
+        with self._lock:
+            self._outgoing.rewind()
+        self._turn.release()
+
+    def acknowledge(self, done: int) -> None:
+        session = self._session
+        with self._lock:
+            was_full = len(self._outgoing.kept) >= wire.WINDOW_BATCHES
+            batches = self._outgoing.acknowledge(done)
+        for batch in batches:
+            batch.held.clear()
+            session.bytes_confirmed = max(session.bytes_confirmed, batch.mark)
+            if batch.stamps is not None:
+                session.confirmed, session.update_confirmed = batch.stamps
+        if batches and was_full:
+            session.flush()
+        session.changes.notify()
+
+    def discard(self) -> None:
+        """Drops what was never run. No stream is attached."""
+        self._outgoing, self._chunks, self._held_back = Outgoing(), None, None
+        self._backlog.clear()
+        self._session.purge()
+
+    def _next(self, stream: Stream) -> bytes | None:
+        session = self._session
+        with self._turn:
+            while not stream.over:
+                if self.farewell:
+                    stream.over = True
+                    return Command(close=True).SerializeToString()
+                if (command := self._ready_command(stream)) is not None:
+                    return command
+                if len(self._outgoing.kept) >= wire.WINDOW_BATCHES:
+                    session.bell.get()
+                    self._hurry = True
+                else:
+                    self._add_batch(stream)
+        return None
+
+    def _ready_command(self, stream: Stream) -> bytes | None:
+        session = self._session
+        with self._lock:
+            taken = self._outgoing.take()
+        # Read after the batch was made, so the view knows every peer that the batch names.
+        view, cancels = session.context.view, session.cancels
+        if taken is None and view is stream.view and cancels == stream.cancels and not self.owes_receipt:
+            return None
+        self.owes_receipt = False
+        command = Command(cancels=cancels, reports_seen=self.answers.seen)
+        if view is not stream.view:
+            command.view.CopyFrom(view)
+        stream.view, stream.cancels = view, cancels
+        if taken is None:
+            return command.SerializeToString()
+        command.number, body = taken[0], taken[1].body
+        if isinstance(body, bytes):
+            return wire.frame(body, command)
+        command.raw = True
+        return wire.frame(encoding.raw(body), command)
+
+    def _add_batch(self, stream: Stream) -> None:
+        batch = None if self._chunks is None else next(self._chunks, None)
+        if batch is None:
+            self._chunks = None
+            batch = self._gather()
+        if batch is not None:
+            with self._lock:
+                self._outgoing.add(batch)
+
+    def _gather(self) -> _Batch | None:
+        session, backlog = self._session, self._backlog
+        if not backlog:
+            backlog.append(session.queue.get())
+        if not self._hurry and session.queue.qsize() + len(backlog) < wire.BATCH_ENTRIES:
+            with contextlib.suppress(queue.Empty):
+                session.bell.get(timeout=_NAP)
+        while not session.bell.empty():
+            session.bell.get()
+        stamps = session.issued, session.updated
+        waiting = session.queue.qsize()
+        count = max(0, min(waiting, wire.BATCH_ENTRIES - len(backlog)))
+        with contextlib.suppress(queue.Empty):  # An ended session's queue is purged from other threads.
+            backlog.extend(itertools.starmap(session.queue.get_nowait, itertools.repeat((), count)))
+        session.changes.notify()
+        kept = self._hold_back()
+        batch = self._encode()
+        self._hurry = count < waiting or bool(backlog)
+        backlog.extend(kept)
+        if batch is not None and count == waiting and not backlog and self._chunks is None:
+            batch.stamps = stamps
+        return batch
+
+    def _hold_back(self) -> list[Any]:
+        """Keeps a large write at the very end for the next batch, once. The frees that let it work in place follow it."""
+        for depth, entry in enumerate(reversed(self._backlog), 1):
+            if type(entry) is tuple:
+                if type(entry[0]) is Call and entry[0].reuses_buffer and entry is not self._held_back:
+                    self._held_back = entry
+                    return [self._backlog.pop() for _ in range(depth)][::-1]
+                break
+        return []
+
+    def _encode(self) -> _Batch | None:
+        # The hot path: one pass, with no call per op but the appends.
+        backlog, slots, live = self._backlog, self._slots, self._session.live
+        batch, size = _Batch(b""), 0
+        body: list[Any] = []
+        while backlog:
+            entry = backlog.popleft()
+            if type(entry) is not tuple:
+                if entry is not None:
+                    body += (-1, live.pop(entry, 0))
+            elif len(entry) == 2:
+                slot = slots.get(entry[0])
+                if slot is None:
+                    slot = self._define(entry[0], body)
+                    size += len(entry[0].definition[1])
+                    if size > wire.BATCH_BYTES:
+                        body += (slot, entry[1])
+                        break
+                body += (slot, entry[1])
+            else:
+                code, item, held = entry
+                body += (code, item)
+                if code == wire.UPLOAD:
+                    self._chunks = _chunks(held)
+                    break
+                if code == wire.PUT and held is not None:
+                    batch.mark, size = max(batch.mark, held.mark), size + held.array.nbytes
+                    if size > wire.BATCH_BYTES:
+                        break
+                elif held is not None:
+                    batch.held.append(held)
+        if not body:
+            return None
+        batch.body = encoding.pack(body, exact=False)
+        return batch
+
+    def _define(self, call: Call, body: list[Any]) -> int:
+        if len(self._slots) >= wire.CALL_SLOTS:
+            self._slots.clear()
+        slot = self._slots[call] = len(self._slots)
+        body += (wire.DEFINE, (slot, *call.definition))
+        return slot
+
+
+def _chunks(payload: Payload) -> Iterator[_Batch]:
+    for piece in encoding.pieces(payload.array):
+        yield _Batch(piece)
+    yield _Batch(encoding.pack([]), mark=payload.mark)

@@ -1,0 +1,171 @@
+"""A context's lease on one incarnation of a task, as users' threads see it: a queue to add to, and answers to wait for.
+
+Users' threads take no lock here. Each thing that they do is one `put`, so Ctrl-C cannot leave half of it. A copy's send
+is always put before its receive, so every wait between tasks points back in time and none can form a cycle.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import queue
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from farhand.client import sites
+from farhand.client.value import Place, Value, next_id
+from farhand.client.waiting import Future, Signal
+from farhand.cluster.device import Device
+from farhand.ops.base import Meta
+from farhand.protos import wire
+from farhand.protos.errors import Error, FailedPreconditionError, Failure, StaleHandleError
+from farhand.protos.worker_pb2 import Identity
+
+if TYPE_CHECKING:
+    from farhand.client.link import Link
+
+MAX_QUEUED = 1 << 15  # Ops and frees.
+MAX_QUEUED_BYTES = 256 * wire.MIB
+_next_serial = itertools.count(1).__next__
+
+
+class Session:
+    """The link's threads write the state; anyone reads it.
+
+    `queue` holds `(call, item)` for an op, `(code, item, held)` for any other instruction, a dead weak reference for a
+    free, and None to wake the sender. What an entry holds is dropped when the worker has run it.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.link, self.context, self.task = link, link.context, link.task
+        self.key, self.serial = os.urandom(16), _next_serial()
+        self.identity = Identity()
+        self.places: list[Place] = []
+        self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ends the sender's nap.
+        # A value's weak reference has this as its callback. It is C code, so it cannot deadlock or swallow a Ctrl-C.
+        self.put = self.queue.put
+        self.live: dict[weakref.ref[Value], int] = {}
+        self.requests: dict[int, Future] = {}
+        self.changes = Signal()
+        self.up = False
+        self.room = 0  # MAX_QUEUED while up, so that the hot path makes one comparison.
+        self.gone = ""  # Why its values are lost, as in "has restarted".
+        self.closed = ""  # Set instead when the context itself has ended.
+        self.failed_copies = 0
+        self.failed_updates = False
+        self.cancels = 0
+        self.receivers: weakref.WeakSet[Session] = weakref.WeakSet()
+        # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.
+        self.issued = self.confirmed = 0
+        self.updated = self.update_confirmed = self.update_reported = 0
+        self.bytes_issued = self.bytes_confirmed = 0
+
+    def opened(self, identity: Identity) -> None:
+        self.identity = identity
+        self.places = [Place(Device(f"{self.task}/device:{name}"), self) for name in identity.devices]
+
+    def set_up(self, up: bool) -> None:
+        self.up, self.room = up, MAX_QUEUED if up else 0
+        self.changes.notify()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.gone or self.closed)
+
+    @property
+    def has_work(self) -> bool:
+        return self.issued != self.confirmed
+
+    @property
+    def has_updates(self) -> bool:
+        return self.updated != self.update_confirmed
+
+    def new_value(self, place: Place, meta: Meta | None, op: str, site: int) -> Value:
+        value = Value(place, meta, next_id(), op, site)
+        self.live[weakref.ref(value, self.put)] = value.id
+        return value
+
+    def check(self, value: Value | None = None) -> None:
+        """Raises unless the task can take work. `value` is what the caller wanted to use."""
+        if not self.up and not self.ended:
+            self.link.revive()
+        if self.ended:
+            raise self.error(value)
+
+    def error(self, value: Value | None = None) -> Error:
+        """Why this session is over, for the user."""
+        if self.closed:
+            return FailedPreconditionError(self.closed, task=self.task)
+        where = f"{self.task} ({self.link.address})"
+        if value is None:
+            return StaleHandleError(
+                f"{where} {self.gone}, and the work queued there is lost.{self.doubt()}", task=self.task
+            )
+        what = "variable" if value.op in ("variable", "read") else "tensor"
+        return StaleHandleError(
+            f"this {what} lived on {where}, which {self.gone}. It was made by {value.op} at {sites.line(value.site)}. "
+            f"Make it again, or restore it from a checkpoint.{self.doubt()}",
+            task=self.task,
+        )
+
+    def doubt(self) -> str:
+        """A sentence about unconfirmed variable updates, if there are any. The caller passes it on to the user."""
+        if not self.has_updates:
+            return ""
+        self.update_reported = self.updated
+        return " Some variable updates there were not confirmed, so their outcome is unknown."
+
+    def wait_for_room(self, *, for_bytes: bool = False) -> None:
+        def roomy() -> bool:
+            heavy = for_bytes and self.has_work and self.bytes_issued - self.bytes_confirmed > MAX_QUEUED_BYTES
+            return not heavy and self.queue.qsize() < MAX_QUEUED
+
+        while not (self.up and roomy()):
+            self.check()
+            self.flush()
+            self.changes.wait(lambda: not self.up or roomy())
+
+    def add(self, code: int, item: Any, held: Any = None) -> None:
+        """Queues an instruction that is not an op."""
+        self.put((code, item, held))
+        if self.ended:
+            self.purge()  # It may have ended just before the put, and what the entry holds must go.
+
+    def request(self, code: int, *arguments: Any, future: Future | None = None) -> tuple[int, Future]:
+        """Queues a question. The caller has checked the session, and flushes it."""
+        number, future = next_id(), future or Future(self.task)
+        self.requests[number] = future
+        self.add(code, (number, *arguments))
+        if self.ended or self.link.down:
+            self.fail_requests()
+        return number, future
+
+    def fail_requests(self) -> None:
+        """Ends every wait. The work itself stays queued."""
+        for number in list(self.requests):
+            if (future := self.requests.get(number)) is not None:
+                future.set(LOST)
+                self.requests.pop(number, None)
+
+    def loss(self, value: Value | None = None) -> Error:
+        """The error for a request whose answer is LOST."""
+        return self.error(value) if self.ended else self.link.unavailable()
+
+    def flush(self) -> None:
+        self.bell.put(None)
+
+    def wake(self) -> None:
+        """Makes the sender look at what travels ahead of the queue."""
+        self.put(None)
+        self.bell.put(None)
+
+    def purge(self) -> None:
+        try:
+            while True:
+                self.queue.get_nowait()
+        except queue.Empty:
+            self.wake()  # The sender may be waiting for a wake that was just thrown away.
+
+
+LOST = Failure("UnavailableError", "the task was lost")

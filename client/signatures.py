@@ -1,0 +1,94 @@
+"""The cache from (op, attributes, operand shapes and dtypes) to all that dispatch needs to know about a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from farhand.client.value import Value
+from farhand.ops.base import DType, Meta, Op, meta
+from farhand.protos import encoding, wire
+
+T = TypeVar("T")
+_MAX_CACHED = 1 << 14
+_PLAIN = frozenset({int, str, bytes, type(None), type(...), *map(type, encoding.DTYPES.values())})
+
+
+class Call:
+    """An op with its attributes. A worker is told of one once, and then knows it by a small number."""
+
+    __slots__ = ("attrs", "definition", "nbytes", "op", "reuses_buffer")
+
+    def __init__(self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int) -> None:
+        self.op, self.attrs, self.nbytes = op, attrs, nbytes
+        self.reuses_buffer = op.in_place and nbytes > 0
+        self.definition = (op.name, encoding.pack(attrs), scalars, nbytes)
+
+
+class Signature:
+    __slots__ = ("call", "meta", "results", "single")
+
+    def __init__(self, call: Call, results: list[tuple[Meta | None, DType | None]], single: bool) -> None:
+        self.call, self.results, self.single = call, results, single
+        self.meta = results[0][0] if single else None  # Set when there is one result, and its shape is known.
+
+
+cached: dict[tuple[Any, ...], Signature] = {}
+_calls: dict[tuple[Any, ...], Call] = {}
+
+
+def freeze(attrs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*attrs, *[value if type(value) in _PLAIN else _frozen(value) for value in attrs.values()])
+
+
+def _frozen(value: Any) -> Any:
+    """A key that tells apart what equality does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return tuple([part if type(part) in _PLAIN else _frozen(part) for part in value])
+    if kind is bool:
+        return (bool, value)
+    return (kind, encoding.pack(value))
+
+
+def _key(operand: Any) -> Any:
+    if type(operand) is Value:
+        return operand.meta
+    if type(operand) is int:
+        return operand.bit_length() if operand >= 0 else ~(~operand).bit_length()
+    return type(operand)
+
+
+def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature:
+    """Raises what NumPy would for these operands, whose shapes must be known."""
+    head = (op, freeze(attrs)) if attrs else (op,)
+    key = (*head, *map(_key, operands))
+    if (signature := cached.get(key)) is not None:
+        return signature
+    results: list[tuple[Meta | None, DType | None]] = [(None, None)]
+    single = True
+    if op.infer is not None:
+        inferred = op.infer(*[operand.meta if type(operand) is Value else operand for operand in operands], **attrs)
+        single = not isinstance(inferred, list)
+        results = [_result(*result) for result in (inferred if isinstance(inferred, list) else [inferred])]
+    nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known, _ in results if known is not None)
+    scalars = tuple([type(operand) is not Value for operand in operands])
+    which = (head, scalars, min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0)
+    call = _calls.get(which) or _remember(_calls, which, Call(op, attrs, *which[1:]))
+    return _remember(cached, key, Signature(call, results, single))
+
+
+def _result(shape: Sequence[int] | None, dtype: Any) -> tuple[Meta | None, DType]:
+    known = encoding.supported(np.dtype(dtype))
+    if shape is not None and len(shape) > wire.MAX_RANK:
+        raise ValueError(f"the result would have {len(shape)} dimensions, and the limit is {wire.MAX_RANK}")
+    return None if shape is None else meta(tuple(map(int, shape)), known), known
+
+
+def _remember(cache: dict[tuple[Any, ...], T], key: tuple[Any, ...], entry: T) -> T:
+    if len(cache) >= _MAX_CACHED:
+        cache.clear()
+    cache[key] = entry
+    return entry

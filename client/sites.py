@@ -1,0 +1,47 @@
+"""Numbers for the user's source lines, so that each op can carry one cheaply and an error can name it."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from types import CodeType, FrameType
+
+_MAX_CACHED = 1 << 14
+_INTERNAL = -1
+
+# By the id of a code object, since hashing one is slow. `_codes` keeps those ids from being reused.
+_cached: dict[tuple[int, int], int] = {}
+_codes: list[CodeType] = []
+_numbers: dict[str, int] = {}
+_lines: dict[int, str] = {}
+_counter = itertools.count(1)
+
+
+def here() -> int:
+    """The innermost line outside farhand. Neither the caller nor its own caller can be that line."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        site = _cached.get((id(frame.f_code), frame.f_lasti)) or _learn(frame)
+        if site != _INTERNAL:
+            return site
+        frame = frame.f_back
+    return 0
+
+
+def line(site: int) -> str:
+    return _lines.get(site, "an unknown line")
+
+
+def _learn(frame: FrameType) -> int:
+    code, site = frame.f_code, _INTERNAL
+    if str(frame.f_globals.get("__name__")).partition(".")[0] != "farhand":
+        text, fresh = f"{code.co_filename}:{frame.f_lineno}", next(_counter)
+        _lines[fresh] = text
+        if (site := _numbers.setdefault(text, fresh)) != fresh:
+            del _lines[fresh]
+    if len(_codes) >= _MAX_CACHED:
+        _cached.clear()
+        _codes.clear()
+    _codes.append(code)
+    _cached[id(code), frame.f_lasti] = site
+    return site

@@ -1,0 +1,182 @@
+"""Tensors: changeable pointers to values that never change.
+
+A write makes a new value and repoints the tensor, so queued ops and copies keep the old one. A view is its root plus
+the steps from there. A write goes to the root, and each view takes its steps again when it is next used.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farhand.client import dispatch, sites
+from farhand.client.array import Array
+from farhand.client.operators import Mutation
+from farhand.client.value import Role, Value
+from farhand.ops import dtypes, indexing
+from farhand.ops.base import Op
+from farhand.worker.memory import held_alone
+
+
+class _Step(NamedTuple):
+    before: _Step | None
+    op: Op
+    attrs: dict[str, Any]
+
+
+class _ViewRef(weakref.ref["Tensor"]):
+    """Tensors compare element by element, so a set of references to them must go by identity."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class Tensor(Array, Mutation):
+    """An array on some device. Make one with `fh.asarray` or any other function of `fh`."""
+
+    _value: Value | None  # None in a view whose root has changed.
+    _outline: Value  # Stands in for it then.
+    _root: Tensor | None = None
+    _step: _Step | None = None
+    _read_only = ""  # Why it refuses writes.
+
+    def __init__(self) -> None:
+        raise TypeError("make a tensor with fh.asarray, fh.zeros or another function")
+
+    @staticmethod
+    def _of(value: Value) -> Tensor:
+        tensor = object.__new__(Tensor)
+        tensor._value = value
+        return tensor
+
+    def _anchor(self) -> Value:
+        return self._value or self._outline
+
+    def _operand(self) -> Value:
+        if (value := self._value) is not None:
+            return value
+        root = self._root
+        assert root is not None
+        with root._lock():
+            value, site = root._operand(), sites.here()
+            for step in self._steps():
+                value = dispatch.run(step.op, [value], step.attrs, site)[0][0]
+            root._watch(self)
+            self._value = value
+        return value
+
+    def _become_view(self, parent: Array, op: Op, attrs: dict[str, Any], seen: Value) -> None:
+        """`seen` is the parent's value that this tensor was computed from."""
+        if not isinstance(parent, Tensor):
+            self._read_only = FROM_VARIABLE
+            return
+        root = self._root = parent if parent._root is None else parent._root
+        self._step = _Step(parent._step, op, attrs)
+        if op.name == "broadcast_to":
+            self._read_only = "it is a broadcast, whose elements share memory"
+        elif parent._read_only:
+            self._read_only = parent._read_only
+        root._watch(self)
+        if parent._value is not seen:  # Another thread wrote in between.
+            self._forget()
+
+    def _steps(self) -> list[_Step]:
+        steps, step = [], self._step
+        while step is not None:
+            steps.append(step)
+            step = step.before
+        return steps[::-1]
+
+    def _lock(self) -> threading.RLock:
+        """A root's. It keeps two threads' writes to different elements from undoing each other."""
+        lock: threading.RLock = self.__dict__.get("_writing") or self.__dict__.setdefault("_writing", threading.RLock())
+        return lock
+
+    def _watch(self, view: Tensor) -> None:
+        views = self.__dict__.setdefault("_views", set())
+        views.add(_ViewRef(view, views.discard))
+
+    def _forget(self) -> None:
+        if (value := self._value) is not None:
+            self._outline = Value(value.place, value.meta, 0, value.op, value.site)
+            self._value = None
+
+    def _forget_views(self) -> None:
+        views = self.__dict__.get("_views", ())
+        for reference in tuple(views):
+            if (view := reference()) is not None:
+                view._forget()
+            views.discard(reference)
+
+    def _repoint(self, value: Value) -> None:
+        self._forget_views()
+        self._value = value
+        self._forget_views()  # Those that another thread made from the old value just now.
+
+    def _writable_root(self) -> Tensor:
+        if self._read_only:
+            raise ValueError(f"this tensor is read-only: {self._read_only}. Write to fh.asarray(x, copy=True)")
+        return self if self._root is None else self._root
+
+    def _assign(self, op: Op, /, *operands: Any, **attrs: Any) -> None:
+        root = self._writable_root()
+        path = tuple((step.op.name, tuple(step.attrs.items())) for step in self._steps())
+        if op is indexing.assign and len(operands) == 1 and self._is_viewed_by(operands[0], attrs):
+            return  # Python ends `x[i] += y` with `x[i] = x[i]`.
+        with root._lock():
+            arguments = [dispatch.as_operand(operand) for operand in operands]
+            donated = root._can_donate()
+            arguments.insert(0, root._operand())
+            root._repoint(dispatch.run(op, arguments, {"path": path, **attrs}, sites.here(), donated=donated)[0][0])
+
+    def _is_viewed_by(self, other: Any, attrs: dict[str, Any]) -> bool:
+        if type(other) is not Tensor or other._step is None or other._root is not self._writable_root():
+            return False
+        return other._step.before is self._step and other._step.op is indexing.index and other._step.attrs == attrs
+
+    def _can_donate(self) -> bool:
+        """Whether a root on the client is all that can see its array."""
+        if self._anchor().place.session is not None:
+            return False
+        self._forget_views()
+        if sys.getrefcount(self._value) != _REFERENCES or self._anchor().role is not Role.TENSOR:
+            return False
+        value = self._anchor()
+        value.copies = None
+        return held_alone(vars(value), "data")
+
+    def _overwrite(self, op: Op, /, *operands: Any, **attrs: Any) -> None:
+        root, site = self._writable_root(), sites.here()
+        with root._lock():
+            arguments = [dispatch.as_operand(operand) for operand in (self, *operands)]
+            place, own = arguments[0].place, self._meta()
+            result = Tensor._of(dispatch.run(op, arguments, attrs, site, place)[0][0])
+            del arguments  # A view's value would keep the root's buffer from being reused.
+            if result.shape != own.shape:
+                raise ValueError(f"{op.name} in place gives shape {result.shape}, but the target has shape {own.shape}")
+            if result.dtype != own.dtype:
+                if not np.can_cast(result.dtype, own.dtype, "same_kind"):
+                    raise TypeError(f"{op.name} in place gives {result.dtype}, which a {own.dtype} target cannot hold")
+                result = Tensor._of(
+                    dispatch.run(dtypes.astype, [result._operand()], {"dtype": own.dtype}, site, place)[0][0]
+                )
+            if root is self:
+                self._repoint(result._operand())
+            else:
+                self._assign(indexing.assign, result, key=(...,))
+
+    def __copy__(self) -> Tensor:
+        return self.to_device(self.device)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.__copy__()
+
+
+FROM_VARIABLE = "it was read from a variable, which changes only through its own methods"
+_probe = Tensor._of(object())  # type: ignore[arg-type]
+_REFERENCES = sys.getrefcount(_probe._value)

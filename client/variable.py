@@ -1,0 +1,117 @@
+"""Variables: state that stays on one task and changes atomically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from farhand.client import dispatch, reading, sites
+from farhand.client.array import Array
+from farhand.client.indexing import parse_key
+from farhand.client.operators import Operand
+from farhand.client.tensor import FROM_VARIABLE, Tensor
+from farhand.client.value import Role, Value
+from farhand.cluster.device import Device
+from farhand.ops import elementwise
+from farhand.ops.base import Op
+from farhand.protos import wire
+from farhand.protos.errors import InvalidArgumentError
+from farhand.worker import variables
+
+
+def _combining(op: Op) -> Callable[[Variable, Operand], Variable]:
+    def method(self: Variable, other: Operand, /) -> Variable:
+        self._update(variables.combine, other, function=op.name)
+        return self
+
+    return method
+
+
+class Variable(Array):
+    """State on one task, usable wherever a tensor is. Its shape and dtype are those of `value`, for good.
+
+    With `shared_name` it attaches to the variable of that name in `container` on its task, if there is one, whose value
+    then wins. A shared variable outlives its clients, until it is destroyed or its container is reset.
+    """
+
+    def __init__(
+        self, value: Operand, *, device: str | Device | None = None, shared_name: str | None = None, container: str = ""
+    ) -> None:
+        if not isinstance(container, str) or not (
+            shared_name is None or (isinstance(shared_name, str) and shared_name)
+        ):
+            raise InvalidArgumentError(
+                f"shared_name and container must be names, not {shared_name!r} and {container!r}"
+            )
+        initial = value._operand() if isinstance(value, Array) else dispatch.host_value(value)
+        attrs = {"container": container, "name": shared_name}
+        where = None if device is None else Device(device)
+        [self._handle] = dispatch.run(variables.create, [initial], attrs, sites.here(), where)[0]
+        if shared_name is not None:
+            reading.ask(wire.DESCRIBE, [self._handle], None)
+
+    def _anchor(self) -> Value:
+        return self._handle
+
+    def _operand(self) -> Value:
+        value = self._read()
+        value.role = Role.VARIABLE
+        return value
+
+    def _read(self) -> Value:
+        return dispatch.run(variables.read, [self._handle], {}, sites.here())[0][0]
+
+    def _update(self, op: Op, *operands: Any, **attrs: Any) -> None:
+        dispatch.run(op, [self._handle, *map(dispatch.as_operand, operands)], attrs, sites.here())
+
+    def read(self) -> Tensor:
+        """The present value, which later updates leave as it is."""
+        tensor = Tensor._of(self._read())
+        tensor._read_only = FROM_VARIABLE
+        return tensor
+
+    def assign(self, value: Operand) -> None:
+        self._update(variables.assign, value)
+
+    def assign_add(self, value: Operand) -> None:
+        self._update(variables.assign_add, value)
+
+    def assign_sub(self, value: Operand) -> None:
+        self._update(variables.assign_sub, value)
+
+    def scatter_add(self, rows: Operand, values: Operand) -> None:
+        """Adds `values[i]` to row `rows[i]`. A row that is named twice gets both."""
+        if isinstance(rows, list | tuple) and not rows:
+            rows = np.empty(0, int)
+        self._update(variables.scatter_add, rows, values)
+
+    def destroy(self) -> None:
+        """Frees the variable for all its clients, and waits until that is done."""
+        reading.ask(wire.DESCRIBE, dispatch.run(variables.destroy, [self._handle], {}, sites.here())[0], None)
+
+    def __setitem__(self, key: Any, value: Operand, /) -> None:
+        parts, arrays = parse_key(key)
+        if isinstance(value, list | tuple):
+            value = np.asarray(value, dtype=self.dtype)
+        self._update(variables.set_items, value, *arrays, path=(), key=parts)
+
+    def __iadd__(self, other: Operand, /) -> Variable:  # type: ignore[misc]
+        self.assign_add(other)
+        return self
+
+    def __isub__(self, other: Operand, /) -> Variable:  # type: ignore[misc]
+        self.assign_sub(other)
+        return self
+
+    __imul__ = _combining(elementwise.multiply)
+    __itruediv__ = _combining(elementwise.divide)
+    __ifloordiv__ = _combining(elementwise.floor_divide)
+    __imod__ = _combining(elementwise.remainder)
+    __ipow__ = _combining(elementwise.pow)
+    __iand__ = _combining(elementwise.bitwise_and)
+    __ior__ = _combining(elementwise.bitwise_or)
+    __ixor__ = _combining(elementwise.bitwise_xor)
+    __ilshift__ = _combining(elementwise.bitwise_left_shift)
+    __irshift__ = _combining(elementwise.bitwise_right_shift)
