@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from farhand._namespace.linear_algebra import matmul, matrix_transpose
-from farhand.client.dispatch import apply
+from farhand.client.dispatch import apply, apply_many
 from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
 from farhand.ops import linalg as ops
@@ -30,7 +30,7 @@ def inv(x: Operand, /) -> Tensor:
 
 def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """Factors `x` as `Q @ R`. With `mode="complete"`, `Q` is square."""
-    q, r = apply(ops.qr, x, mode=mode)
+    q, r = apply_many(ops.qr, x, mode=mode)
     return QRResult(q, r)
 
 

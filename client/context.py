@@ -86,7 +86,11 @@ def connect(
 
 
 def _describe(cluster: LocalCluster | Source, *, with_token: bool = False) -> Description:
-    return describe(cluster.spec if isinstance(cluster, LocalCluster) else cluster, with_token=with_token)
+    description = describe(cluster.spec if isinstance(cluster, LocalCluster) else cluster, with_token=with_token)
+    for task, address in description.tasks.items():
+        if address.endswith(":0") and not (isinstance(cluster, ServerDef) and task == description.own_task):
+            raise InvalidArgumentError(f"{task} has port 0, which cannot be dialled. Give the port that it listens on")
+    return description
 
 
 class Context:
@@ -178,7 +182,7 @@ class Context:
     def as_current(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this context is the current one, for this thread or asyncio task alone."""
         self._inside.check_open()
-        return scope.changed(context=self._inside)
+        return scope.Block(lambda outer: scope.derive(outer, outer.device, self._inside))
 
     def close(self) -> None:
         """Frees all that this context holds, after waiting up to the failure timeout for queued variable updates.

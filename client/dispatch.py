@@ -24,8 +24,8 @@ _SCALARS = frozenset({bool, int, float, complex})
 _mode, _DEFAULT, _here, _new = scope.mode.get, scope.DEFAULT, sites.here, object.__new__
 
 
-def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
-    """Issues an op, and returns its result, or a tuple of them."""
+def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
+    """Issues an op that has one result."""
     # The hot path, written out: a call seen before, with one result, whose tensors are all on one worker that has room.
     # It does what `apply_on` would, which takes every other case.
     key: list[Any] = [op, freeze(attrs)] if attrs else [op]
@@ -73,23 +73,26 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Any:
     return apply_on(None, op, *operands, **attrs)
 
 
-def apply_on(device: str | Device | None, op: Op, /, *operands: Any, like: Array | None = None, **attrs: Any) -> Any:
+def apply_on(device: str | Device | None, op: Op, /, *operands: Any, like: Array | None = None, **attrs: Any) -> Tensor:
     """`apply` with a `device=` argument. `like` counts in placement without being an operand."""
     site = _here()
     arguments = [as_operand(operand) for operand in operands]
-    values, single = run(op, arguments, attrs, site, None if device is None else Device(device), like=like)
-    if not single:
-        return tuple(map(Tensor._of, values))
-    result = Tensor._of(values[0])
+    [value] = run(op, arguments, attrs, site, None if device is None else Device(device), like=like)
+    result = Tensor._of(value)
     if op.view and isinstance(operands[0], Array):
         result._become_view(operands[0], op, attrs, arguments[0])
     return result
 
 
+def apply_many(op: Op, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
+    """Issues an op that has any number of results."""
+    return tuple(map(Tensor._of, run(op, [as_operand(operand) for operand in operands], attrs, _here())))
+
+
 def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -> Tensor:
     """A tensor with a copy of host data."""
     where = None if device is None else Device(device)
-    return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0][0])
+    return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0])
 
 
 def as_operand(operand: Any) -> Any:
@@ -100,9 +103,9 @@ def as_operand(operand: Any) -> Any:
         return operand
     if isinstance(operand, np.generic):
         return encoding.supported(operand.dtype).type(operand)
-    for kind in (int, float, complex):
-        if isinstance(operand, kind):
-            return kind(operand)
+    if isinstance(operand, int | float | complex):
+        plain: Any = next(kind for kind in (int, float, complex) if isinstance(operand, kind))
+        return plain(operand)
     return host_value(operand)
 
 
@@ -122,8 +125,8 @@ def run(
     *,
     like: Array | None = None,
     donated: bool = False,
-) -> tuple[list[Value], bool]:
-    """Issues an op on values and scalars. Returns the results, and whether the op has just one by nature."""
+) -> list[Value]:
+    """Issues an op on values and scalars."""
     inputs = [operand for operand in operands if type(operand) is Value]
     holders = inputs if like is None else [like._anchor(), *inputs]
     context = placement.context_of(holders)
@@ -143,8 +146,8 @@ def run(
         place.session.wait_for_room()
     moved = [copies.on(operand, place, site) if type(operand) is Value else operand for operand in operands]
     if op is identity and inputs and moved[0].role is Role.TENSOR and moved[0].place is place:
-        return moved, True  # Values never change, so two tensors can share one.
-    return issue(signature, moved, place, context, site, donated), signature.single
+        return moved  # Values never change, so two tensors can share one.
+    return issue(signature, moved, place, context, site, donated)
 
 
 def issue(

@@ -57,7 +57,7 @@ def _shown(array: Array, prefix: str) -> str:
         reading.ask(0, [value], deadline, quietly=True)  # A copy to the client may still be on its way.
     if np.prod([min(length, 2 * _EDGE) for length in known.shape], dtype=float) > _MOST:
         return "..."
-    [edges] = reading.arrays(dispatch.run(corners, [value], {"edge": _EDGE}, 0)[0], deadline, quietly=True)
+    [edges] = reading.arrays(dispatch.run(corners, [value], {"edge": _EDGE}, 0), deadline, quietly=True)
     for axis, length in enumerate(known.shape):
         if length > 2 * _EDGE:
             edges = np.insert(edges, _EDGE, 0, axis)  # NumPy prints "..." in place of this.

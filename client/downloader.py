@@ -39,8 +39,9 @@ class Downloader:
             self._thread.join()
 
     def _run(self) -> None:
-        for self._current in iter(self._wanted.get, None):  # type: ignore[assignment]
-            self._download(self._current)
+        while (request := self._wanted.get()) is not None:
+            self._current = request
+            self._download(request)
         self._source.close()
 
     def _download(self, request: int) -> None:

@@ -8,32 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.indexing import Key, KeyPart
-from farhand.protos.errors import UnimplementedError
+from farhand.ops.indexing import ARRAY, Key, KeyPart
 
 
 def parse_key(key: Any) -> tuple[Key, tuple[Any, ...]]:
-    """The `key` attribute, and the arrays that the key refers to, of which basic indexing has none."""
-    return (tuple(map(_part, key)) if isinstance(key, tuple) else (_part(key),)), ()
+    """The `key` attribute, and the masks and integer arrays that it refers to, of which basic indexing has none."""
+    arrays: list[Any] = []
+    return tuple([_part(part, arrays) for part in (key if isinstance(key, tuple) else (key,))]), tuple(arrays)
 
 
-def _part(part: Any) -> KeyPart:
+def _part(part: Any, arrays: list[Any]) -> KeyPart:
     if type(part) is int or part is None or part is Ellipsis:
         return part
     if isinstance(part, slice):
         return _bound(part.start), _bound(part.stop), _bound(part.step)
-    if isinstance(part, list | tuple | range | bool):
-        part = np.asarray(part) if part != [] else np.empty(0, int)
+    if isinstance(part, list | tuple | range | bool | np.bool):
+        part = np.asarray(part)
+        part = part if part.size else part.astype(int)
     if hasattr(part, "dtype") and not isinstance(part, np.integer):
-        if part.dtype.kind == "b":
-            raise UnimplementedError("indexing with a boolean mask is not supported; use farhand.where")
-        if part.dtype.kind in "iu":
-            raise UnimplementedError("indexing with an integer array is not supported; use slices or int(index)")
-        raise IndexError(f"an index must be an integer, a slice, None or ..., not of dtype {part.dtype}")
+        if part.dtype.kind not in "biu":
+            raise IndexError(f"an array that is used as an index must hold integers or booleans, not {part.dtype}")
+        arrays.append(part)
+        return ARRAY
     try:
         return operator.index(part)
     except TypeError:
-        raise IndexError(f"an index must be an integer, a slice, None or ..., not {part!r}") from None
+        raise IndexError(f"an index must be an integer, a slice, an array, None or ..., not {part!r}") from None
 
 
 def _bound(bound: Any) -> int | None:

@@ -199,7 +199,7 @@ class Link:
         known, found = self._session.identity, welcome.identity
         if self._session.places:
             if found.incarnation == known.incarnation:
-                return f"has freed this context's values: their lease of {self.context.lease:g} s expired while it was out of reach"
+                return f"was out of reach until this context's lease of {self.context.lease:g} s there expired"
             return "has restarted" if found.task == self.task else f"has been replaced by {found.task}"
         if found.protocol != wire.PROTOCOL_VERSION:
             raise errors.FailedPreconditionError(

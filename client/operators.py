@@ -134,9 +134,11 @@ class Operators:
 
     def __getitem__(self, key: Any, /) -> Tensor:
         parts, arrays = parse_key(key)
+        if arrays:
+            return dispatch.apply(indexing.gather, self, *arrays, key=parts)
         # Only an all-integer key needs the shape, which may mean a wait.
         single = all(type(part) is int for part in parts) and len(parts) == len(self.shape)
-        return dispatch.apply(indexing.element if single else indexing.index, self, *arrays, key=parts)
+        return dispatch.apply(indexing.element if single else indexing.index, self, key=parts)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from farhand.client import scope
+from farhand.client import scope, sites
 from farhand.client.topology import ALONE
 from farhand.client.value import CLIENT, Place, Role, Value
 from farhand.cluster.device import Device, matches
@@ -86,6 +86,6 @@ def enforce_policy(op: Op, operands: Sequence[Any], place: Place, policy: str) -
 def _levels_to_user() -> int:
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] == "farhand":
+    while frame is not None and sites.is_internal(frame):
         frame, level = frame.f_back, level + 1
     return level

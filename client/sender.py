@@ -153,11 +153,12 @@ class Sender:
 
     def _gather(self) -> _Batch | None:
         session, backlog = self._session, self._backlog
-        if not backlog:
+        # Napping before the long sleep spares a wake-up in a run of round trips, whose next flush comes within it.
+        if not self._hurry:
+            self._nap()
+        if not backlog and session.queue.empty():
             backlog.append(session.queue.get())
-        if not self._hurry and session.queue.qsize() + len(backlog) < wire.BATCH_ENTRIES:
-            with contextlib.suppress(queue.Empty):
-                session.bell.get(timeout=_NAP)
+            self._nap()
         while not session.bell.empty():
             session.bell.get()
         stamps = session.issued, session.updated
@@ -174,8 +175,16 @@ class Sender:
             batch.stamps = stamps
         return batch
 
+    def _nap(self) -> None:
+        """Lets a batch fill, unless somebody is waiting for it."""
+        if self._session.queue.qsize() < wire.BATCH_ENTRIES:
+            try:  # noqa: SIM105 - every round trip passes here, and `suppress` costs a microsecond
+                self._session.bell.get(True, _NAP)
+            except queue.Empty:
+                pass
+
     def _hold_back(self) -> list[Any]:
-        """Keeps a large write at the very end for the next batch, once. The frees that let it work in place follow it."""
+        """Keeps a large write at the very end for the next batch, once, so that the frees that follow it join it."""
         for depth, entry in enumerate(reversed(self._backlog), 1):
             if type(entry) is tuple:
                 if type(entry[0]) is Call and entry[0].reuses_buffer and entry is not self._held_back:

@@ -21,10 +21,10 @@ class Call:
 
     __slots__ = ("attrs", "definition", "nbytes", "op", "reuses_buffer")
 
-    def __init__(self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int) -> None:
+    def __init__(self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int, quick: bool) -> None:
         self.op, self.attrs, self.nbytes = op, attrs, nbytes
         self.reuses_buffer = op.in_place and nbytes > 0
-        self.definition = (op.name, encoding.pack(attrs), scalars, nbytes)
+        self.definition = (op.name, encoding.pack(attrs), scalars, nbytes, quick)
 
 
 class Signature:
@@ -75,7 +75,9 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
         results = [_result(*result) for result in (inferred if isinstance(inferred, list) else [inferred])]
     nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known, _ in results if known is not None)
     scalars = tuple([type(operand) is not Value for operand in operands])
-    which = (head, scalars, min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0)
+    involved = [known for known, _ in results] + [operand.meta for operand in operands if type(operand) is Value]
+    quick = op.bounded and all(known is not None and known.nbytes < wire.LARGE_BYTES for known in involved)
+    which = (head, scalars, min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0, quick)
     call = _calls.get(which) or _remember(_calls, which, Call(op, attrs, *which[1:]))
     return _remember(cached, key, Signature(call, results, single))
 

@@ -32,9 +32,15 @@ def line(site: int) -> str:
     return _lines.get(site, "an unknown line")
 
 
+def is_internal(frame: FrameType) -> bool:
+    """The command line's own programs, such as the demo, count as users."""
+    module = f"{frame.f_globals.get('__name__')}."
+    return module.startswith("farhand.") and not module.startswith("farhand._cli.")
+
+
 def _learn(frame: FrameType) -> int:
     code, site = frame.f_code, _INTERNAL
-    if str(frame.f_globals.get("__name__")).partition(".")[0] != "farhand":
+    if not is_internal(frame):
         text, fresh = f"{code.co_filename}:{frame.f_lineno}", next(_counter)
         _lines[fresh] = text
         if (site := _numbers.setdefault(text, fresh)) != fresh:

@@ -65,7 +65,7 @@ class Tensor(Array, Mutation):
         with root._lock():
             value, site = root._operand(), sites.here()
             for step in self._steps():
-                value = dispatch.run(step.op, [value], step.attrs, site)[0][0]
+                value = dispatch.run(step.op, [value], step.attrs, site)[0]
             root._watch(self)
             self._value = value
         return value
@@ -132,7 +132,7 @@ class Tensor(Array, Mutation):
             arguments = [dispatch.as_operand(operand) for operand in operands]
             donated = root._can_donate()
             arguments.insert(0, root._operand())
-            root._repoint(dispatch.run(op, arguments, {"path": path, **attrs}, sites.here(), donated=donated)[0][0])
+            root._repoint(dispatch.run(op, arguments, {"path": path, **attrs}, sites.here(), donated=donated)[0])
 
     def _is_viewed_by(self, other: Any, attrs: dict[str, Any]) -> bool:
         if type(other) is not Tensor or other._step is None or other._root is not self._writable_root():
@@ -155,7 +155,7 @@ class Tensor(Array, Mutation):
         with root._lock():
             arguments = [dispatch.as_operand(operand) for operand in (self, *operands)]
             place, own = arguments[0].place, self._meta()
-            result = Tensor._of(dispatch.run(op, arguments, attrs, site, place)[0][0])
+            result = Tensor._of(dispatch.run(op, arguments, attrs, site, place)[0])
             del arguments  # A view's value would keep the root's buffer from being reused.
             if result.shape != own.shape:
                 raise ValueError(f"{op.name} in place gives shape {result.shape}, but the target has shape {own.shape}")
@@ -163,7 +163,7 @@ class Tensor(Array, Mutation):
                 if not np.can_cast(result.dtype, own.dtype, "same_kind"):
                     raise TypeError(f"{op.name} in place gives {result.dtype}, which a {own.dtype} target cannot hold")
                 result = Tensor._of(
-                    dispatch.run(dtypes.astype, [result._operand()], {"dtype": own.dtype}, site, place)[0][0]
+                    dispatch.run(dtypes.astype, [result._operand()], {"dtype": own.dtype}, site, place)[0]
                 )
             if root is self:
                 self._repoint(result._operand())

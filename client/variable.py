@@ -48,7 +48,7 @@ class Variable(Array):
         initial = value._operand() if isinstance(value, Array) else dispatch.host_value(value)
         attrs = {"container": container, "name": shared_name}
         where = None if device is None else Device(device)
-        [self._handle] = dispatch.run(variables.create, [initial], attrs, sites.here(), where)[0]
+        [self._handle] = dispatch.run(variables.create, [initial], attrs, sites.here(), where)
         if shared_name is not None:
             reading.ask(wire.DESCRIBE, [self._handle], None)
 
@@ -61,7 +61,7 @@ class Variable(Array):
         return value
 
     def _read(self) -> Value:
-        return dispatch.run(variables.read, [self._handle], {}, sites.here())[0][0]
+        return dispatch.run(variables.read, [self._handle], {}, sites.here())[0]
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> None:
         dispatch.run(op, [self._handle, *map(dispatch.as_operand, operands)], attrs, sites.here())
@@ -89,7 +89,7 @@ class Variable(Array):
 
     def destroy(self) -> None:
         """Frees the variable for all its clients, and waits until that is done."""
-        reading.ask(wire.DESCRIBE, dispatch.run(variables.destroy, [self._handle], {}, sites.here())[0], None)
+        reading.ask(wire.DESCRIBE, dispatch.run(variables.destroy, [self._handle], {}, sites.here()), None)
 
     def __setitem__(self, key: Any, value: Operand, /) -> None:
         parts, arrays = parse_key(key)
@@ -97,11 +97,11 @@ class Variable(Array):
             value = np.asarray(value, dtype=self.dtype)
         self._update(variables.set_items, value, *arrays, path=(), key=parts)
 
-    def __iadd__(self, other: Operand, /) -> Variable:  # type: ignore[misc]
+    def __iadd__(self, other: Operand, /) -> Variable:  # type: ignore[override]
         self.assign_add(other)
         return self
 
-    def __isub__(self, other: Operand, /) -> Variable:  # type: ignore[misc]
+    def __isub__(self, other: Operand, /) -> Variable:  # type: ignore[override]
         self.assign_sub(other)
         return self
 

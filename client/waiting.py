@@ -18,13 +18,10 @@ _SLICE = 0.25  # A signal that lands on another thread is noticed only when the 
 
 
 def seconds(name: str, value: Any, *, positive: bool = False) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not (value > 0 or (value == 0 and not positive))
-    ):
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else -1.0
+    if not (number > 0 or (number == 0 and not positive)):
         raise InvalidArgumentError(f"{name} must be a {'positive ' * positive}number of seconds, not {value!r}")
-    return float(value)
+    return number
 
 
 def deadline_in(timeout: float | None) -> float | None:
@@ -57,7 +54,7 @@ def wait_on(signals: Sequence[Signal], ready: Callable[[], object], deadline: fl
             remaining = _SLICE if deadline is None else min(_SLICE, deadline - time.monotonic())
             if remaining <= 0:
                 return False
-            try:  # noqa: SIM105 - every round trip passes here, and `suppress` costs a microsecond
+            try:
                 bell.get(True, remaining)
                 while not bell.empty():
                     bell.get()
@@ -97,13 +94,11 @@ def wait_for(futures: Sequence[Future], deadline: float | None, decisive: Callab
     pending = list(futures)
 
     def ready() -> bool:
-        finished = [future for future in pending if future.done]
-        if finished:
-            seen = set(finished)
-            pending[:] = [future for future in pending if future not in seen]
+        finished = {future for future in pending if future.done}
+        pending[:] = [future for future in pending if future not in finished]
         return not pending or any(decisive(future.answer) for future in finished)
 
-    if not wait_on(futures, ready, deadline):
+    if not wait_on(futures, futures[0]._answers.__len__ if len(futures) == 1 else ready, deadline):
         tasks = sorted({future.task for future in pending})
         raise DeadlineExceededError(
             f"the timeout passed while waiting for {', '.join(tasks)}. The work goes on; wait again, or call cancel()",

@@ -46,7 +46,7 @@ class Dialer:
     """Opens channels for one context.
 
     A silent peer must be given up within `failure_timeout`. That time is split: 15% until a ping leaves, 45% for its
-    answer and 25% for one new connection, which leaves 15% to spare. gRPC pings outside the GIL, so a busy peer answers.
+    answer and 25% for one new connection, which leaves 15% to spare. Pings need no GIL, so a busy peer answers.
     """
 
     access: Access

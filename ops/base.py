@@ -73,6 +73,8 @@ class Op:
     """It reads or changes something besides its operands, so it is never merged, reordered or folded."""
     updates: bool = False
     """Its first operand is a variable that it changes, and it has no output."""
+    bounded: bool = True
+    """It is quick whenever its operands and results are small, and never blocks."""
 
     def __post_init__(self) -> None:
         self.at_home = self.at_home or self.view or self.in_place or self.updates

@@ -1,13 +1,13 @@
 """Reading and writing part of an array.
 
 A key is a tuple of integers, None, Ellipsis and `(start, stop, step)` triples. The triples stand for slices, which
-Python 3.11 cannot hash.
+Python 3.11 cannot hash. ARRAY stands for the next of the op's remaining operands, a mask or an integer array.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -16,7 +16,8 @@ import numpy as np
 from farhand.ops.base import REGISTRY, Meta, Result, Shape, define, meta
 from farhand.ops.rules import Input, check_fits, on_arrays, shape_of, stretches
 
-KeyPart = int | EllipsisType | tuple[int | None, int | None, int | None] | None
+ARRAY = "array"
+KeyPart = int | str | EllipsisType | tuple[int | None, int | None, int | None] | None
 Key = tuple[KeyPart, ...]
 Path = tuple[tuple[str, tuple[tuple[str, Any], ...]], ...]
 """The way from an array to one of its views: each step is a view op's name and attributes."""
@@ -49,12 +50,61 @@ def _indexed_shape(shape: Shape, key: Key) -> Shape:
             result += shape[axis:end]
             axis = end
         else:
+            assert not isinstance(part, str)
             if isinstance(part, tuple):
                 result.append(len(range(shape[axis])[slice(*part)]))
             elif not -shape[axis] <= part < shape[axis]:
                 raise IndexError(f"index {part} is out of bounds for axis {axis} of shape {shape}")
             axis += 1
     return (*result, *shape[axis:])
+
+
+def _gathered_shape(shape: Shape, key: Key, arrays: Sequence[Meta]) -> Shape | None:
+    """NumPy's rule for keys with arrays. With a mask, the shape depends on the data."""
+    given = iter(arrays)
+    parts = [next(given) if part == ARRAY else part for part in key]
+    # With a full slice for each axis that an array covers, the basic rule checks the rest and gives the lengths.
+    spans = [(p.ndim if p.dtype.kind == "b" else 1) if isinstance(p, Meta) else int(type(p) is not int) for p in parts]
+    plain = [[(None, None, None)] * n if isinstance(p, Meta) else [p] for p, n in zip(parts, spans, strict=True)]
+    lengths = _indexed_shape(shape, tuple(part for group in plain for part in group))
+    kept: list[int] = []
+    axis, first = 0, None
+    for part, span in zip(parts, spans, strict=True):
+        span += len(lengths) - sum(spans) if part is ... else 0
+        covered, axis = lengths[axis : axis + span], axis + span
+        if not isinstance(part, Meta | int):
+            kept += covered
+        elif first is None:
+            first = len(kept)
+        mask = part.shape if isinstance(part, Meta) and part.dtype.kind == "b" else covered
+        if any(length not in (0, wanted) for length, wanted in zip(mask, covered, strict=True)):
+            raise IndexError(f"a mask of shape {mask} does not match axes of lengths {covered}")
+    kept += lengths[axis:]
+    if any(array.dtype.kind == "b" for array in arrays):
+        return None
+    try:
+        picked = np.broadcast_shapes(*(array.shape for array in arrays))
+    except ValueError:
+        raise IndexError(f"index arrays of shapes {[a.shape for a in arrays]} cannot be broadcast together") from None
+    places = [position for position, part in enumerate(parts) if isinstance(part, Meta | int)]
+    at = first if first and places[-1] - places[0] == len(places) - 1 else 0
+    return (*kept[:at], *picked, *kept[at:])
+
+
+def filled(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """The key as NumPy takes it."""
+    given = iter(arrays)
+    return (
+        tuple([next(given) if part == ARRAY else part for part in _with_slices(key)]) if arrays else _with_slices(key)
+    )
+
+
+def _gather(xp: Any, x: Any, *arrays: Any, key: Key) -> Any:
+    return x[filled(key, arrays)]
+
+
+def _gather_rule(x: Meta, *arrays: Meta, key: Key) -> Result:
+    return _gathered_shape(x.shape, key, arrays), x.dtype
 
 
 def _index(xp: Any, x: Any, *, key: Key) -> Any:
@@ -73,31 +123,35 @@ _UNDO: dict[str, Callable[..., Any]] = {
 }
 
 
-def _assign(xp: Any, array: Any, value: Any, *, path: Path, key: Key) -> Any:
+def _assign(xp: Any, array: Any, value: Any, *arrays: Any, path: Path, key: Key) -> Any:
     if not path:
-        array[_with_slices(key)] = value
+        array[filled(key, arrays)] = value
         return array
     name, attrs = path[0][0], dict(path[0][1])
-    view = _assign(xp, REGISTRY[name].bind(xp, attrs)(array), value, path=path[1:], key=key)
+    view = _assign(xp, REGISTRY[name].bind(xp, attrs)(array), value, *arrays, path=path[1:], key=key)
     if name in _UNDO and not (isinstance(view, np.ndarray) and np.may_share_memory(view, array)):
         array[...] = _UNDO[name](xp, view, array, **attrs)
     return array
 
 
-def _assign_rule(root: Meta, value: Input, *, path: Path, key: Key) -> Result:
+def _assign_rule(root: Meta, value: Input, *arrays: Meta, path: Path, key: Key) -> Result:
     view = root
     for name, attrs in path:
         rule: Any = REGISTRY[name].infer
         view = meta(*rule(view, **dict(attrs)))
-    target, given = _indexed_shape(view.shape, key), shape_of(value)
+    check_fits(value, root.dtype)
+    target = _gathered_shape(view.shape, key, arrays) if arrays else _indexed_shape(view.shape, key)
+    if target is None:
+        return root.shape, root.dtype
+    given = shape_of(value)
     # NumPy lets a value have extra leading axes of length 1, unless it is for a single element.
     extra = 0 if picks_element(key, view.ndim) else len(given) - len(target)
     if not stretches(given, (1,) * extra + target):
         raise ValueError(f"cannot assign a value of shape {given} to a selection of shape {target}")
-    check_fits(value, root.dtype)
     return root.shape, root.dtype
 
 
 index = on_arrays("index", _index, _index_rule, view=True)
 element = on_arrays("element", _index, _index_rule, at_home=True)
+gather = on_arrays("gather", _gather, _gather_rule, at_home=True)
 assign = define("assign", _assign, _assign_rule, in_place=True)

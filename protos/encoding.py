@@ -107,7 +107,7 @@ def sealed(value: Failure | np.generic) -> Any:
 
 
 def pack(value: Any, *, exact: bool = True) -> bytes:
-    """Encodes nested sequences and dicts. With `exact` off it is faster, but failures and NumPy scalars need `sealed`."""
+    """Encodes nested sequences and dicts. Without `exact` it is faster, but a Failure or float64 must be `sealed`."""
     packed: bytes = msgpack.packb(value, default=_extend, strict_types=exact, unicode_errors="surrogatepass")
     return packed
 

@@ -108,7 +108,8 @@ class StaleHandleError(TaskLostError):
     code = StatusCode.ABORTED
 
 
-_KINDS = {kind.__name__: kind for kind in (Error, *Error.__subclasses__(), *TaskLostError.__subclasses__())}
+_CLASSES: list[type[Error]] = [Error, *Error.__subclasses__(), *TaskLostError.__subclasses__()]
+_KINDS = {kind.__name__: kind for kind in _CLASSES}
 
 # What NumPy raises for a bad argument, most specific first. A remote error can be caught as the same type.
 _NUMPY_TYPES: dict[str, type[Exception]] = {

@@ -31,6 +31,10 @@ class Outgoing(Generic[T]):
         self._sent += 1
         return self._sent, self.kept[index]
 
+    @property
+    def all_taken(self) -> bool:
+        return self._sent - self.acknowledged >= len(self.kept)
+
     def acknowledge(self, number: int) -> list[T]:
         """Drops and returns the items up to `number`."""
         count = max(0, min(number - self.acknowledged, len(self.kept)))

@@ -52,6 +52,11 @@ KEYS = [
     *np.s_[:, 1:, ::-1, 5:, ::0, : 2**70, np.int64(1) :],
     *(np.s_[:, -1], np.s_[..., ::-2], np.s_[1, None, :2]),
 ]
+ROWS, MASK = np.array([[0], [-1]]), np.array([True, False])
+ARRAY_KEYS = [
+    *(MASK, True, np.s_[..., ROWS], np.s_[:, ROWS[:0]], np.s_[:, None, ROWS], np.s_[MASK, ..., 0], array(2)),
+    *(np.s_[:, [0], [0, 2]], np.s_[:, [0], ..., [1]], np.s_[:, 0, None, ROWS], np.s_[:, [0, 0], [0, 1, 2]]),
+]
 
 UNARY = [*calls(TYPED), call(array()), call(array(0, 2)), call(2), call(0.5)]
 BINARY = [
@@ -124,6 +129,7 @@ TABLE = {
     "stack": JOINED,
     "unstack": calls(SHAPED, axis=[0, -1, 2]),
     "index": calls(SHAPED, KEYS),
+    "gather": calls(SHAPED[2:], ARRAY_KEYS),
     "element": calls(TYPED, [(1, -1), (2, 0)]),
     "assign": [
         *calls(SHAPED[:5], KEYS, [7]),
@@ -144,7 +150,7 @@ def assigned(xp, x, key, value):
 
 
 def function(xp, name):
-    if name in ("index", "element"):
+    if name in ("index", "element", "gather"):
         return lambda x, key: x[key]
     if name == "assign":
         return functools.partial(assigned, xp)
@@ -203,7 +209,7 @@ def test_every_array_op_has_a_row():
     members = [member for chapter in ops.__all__ for member in vars(getattr(ops, chapter)).values()]
     names = {member.name for member in members if isinstance(member, Op)}
     assert len(names) > 100
-    assert names <= TABLE.keys()
+    assert names - {"corners"} <= TABLE.keys()  # That one serves repr, whose tests cover it.
 
 
 @pytest.mark.parametrize(
@@ -221,8 +227,8 @@ def test_every_array_op_has_a_row():
         (lambda x: fh.astype(x, fh.int8) ** -1, ValueError, "negative"),
         (lambda x: fh.astype(x, str), TypeError, "cannot have dtype"),
         (lambda x: fh.zeros(2, dtype=object), TypeError, "cannot have dtype object"),
-        (lambda x: x[x > 0], fh.errors.UnimplementedError, "boolean mask"),
-        (lambda x: x[[0, 1]], fh.errors.UnimplementedError, "integer array"),
+        (lambda x: x[x[0] > 0], IndexError, r"mask of shape \(3,\)"),
+        (lambda x: x[[0, 1], [0, 1, 2]], IndexError, "cannot be broadcast"),
     ],
 )
 def test_a_mistake_raises_at_once_and_quotes_the_values(mistake, kind, words):

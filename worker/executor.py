@@ -78,6 +78,13 @@ class Executor:
         self.failed: dict[int, Failure] = {}
         self.offers: dict[int, list[encoding.Item]] = {}  # Pinned for a receiver. Other threads look things up here.
         self.handlers: dict[int, Callable[[Any], None]] = {wire.DEFINE: self._define, wire.FORGIVE: self.owner.forgive}
+        self.quick: set[int] = {
+            wire.FREE,
+            wire.PUT,
+            wire.SEND,
+            wire.FETCH,
+            wire.DESCRIBE,
+        }  # Codes that never take long.
         self.skipping = False  # Set from other threads, to cancel.
         self._steps: dict[int, Step] = {}
         self._batch: Sequence[Any] = ()
@@ -144,10 +151,11 @@ class Executor:
             values.clear()
 
     def _define(self, item: Any) -> None:
-        slot, name, attrs, scalars, nbytes = item
+        slot, name, attrs, scalars, nbytes, quick = item
         if not 0 <= slot < wire.CALL_SLOTS:
             raise ValueError(f"call slot {slot} is out of range")
         self._steps[slot] = Step(name, attrs, scalars, nbytes, self.owner)
+        (self.quick.add if quick else self.quick.discard)(slot)
 
     def _free(self, handle: int) -> None:
         for values in (self.table, self.failed, self.offers):

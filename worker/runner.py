@@ -19,6 +19,7 @@ from farhand.worker.inbox import Inbox
 from farhand.worker.task import Task
 
 _log = logging.getLogger("farhand.worker")
+_QUICK_BYTES, _QUICK_ENTRIES = 16 * wire.KIB, 24
 
 
 class Outside(Protocol):
@@ -29,17 +30,25 @@ class Outside(Protocol):
 
 
 class Runner:
-    """The event loop calls `submit`, `cancel` and `stop`. All else belongs to `thread`."""
+    """The event loop calls `submit`, `cancel` and `stop`. All else belongs to `thread` while it has a batch to run.
+
+    While it has none, the loop may run a short batch of small ops itself, which saves two hand-offs per round trip.
+    """
 
     def __init__(self, task: Task, dialer: Dialer, outside: Outside, queries: dict[str, Callable[..., Any]]) -> None:
         self.executor = executor = Executor(task)
         self.inbox = Inbox(executor, dialer)
         self.done = 0
         self._task, self._outside = task, outside
-        self._queries = {"sync": executor.owner.first_unseen, "reset": executor.owner.reset, **queries}
+        self._queries: dict[str, Callable[..., Any]] = {
+            "sync": executor.owner.first_unseen,
+            "reset": executor.owner.reset,
+            **queries,
+        }
         self._batches: queue.SimpleQueue[tuple[bool, memoryview] | None] = queue.SimpleQueue()
         self._answers: list[Any] = []
         self._answer_bytes = 0
+        self._inline = False
         self._upload: tuple[int, encoding.Assembly] | None = None
         self._lock = threading.Lock()  # Guards the three fields below, and `executor.skipping`, which they decide.
         self._cancels = self._resumes = 0
@@ -58,6 +67,20 @@ class Runner:
 
     def submit(self, raw: bool, body: memoryview) -> None:
         self._batches.put((raw, body))
+
+    def run_if_quick(self, body: memoryview) -> tuple[bytes, Report] | None:
+        """For the event loop, once it has the report of every earlier batch."""
+        if len(body) > _QUICK_BYTES or self._upload is not None:
+            return None
+        batch = encoding.unpack(body)
+        codes = batch[::2]
+        if len(codes) > _QUICK_ENTRIES or not self.executor.quick.issuperset(codes):
+            return None
+        self._inline = True
+        self.executor.run(batch)
+        self._inline = False
+        self.done += 1
+        return self._progress()
 
     def cancel(self, cancels: int) -> None:
         """Skips work up to the RESUME instruction that the client queued with this cancel."""
@@ -84,7 +107,7 @@ class Runner:
         try:
             while self._run_next():
                 self.done += 1
-                self._report()
+                self._outside.report(*self._progress())
         except Exception as error:
             violation = f"{type(error).__name__}: {error}"
             _log.warning("%s: ending a session after a malformed batch (%s)", self._task.name, violation)
@@ -107,21 +130,21 @@ class Runner:
             self.executor.run(encoding.unpack(body))
         return True
 
-    def _report(self) -> None:
+    def _progress(self) -> tuple[bytes, Report]:
         answers = encoding.pack(self._answers) if self._answers else b""
         self._answers, self._answer_bytes = [], 0
         unseen = bool(self.executor.owner.unseen)
-        self._outside.report(
-            answers, Report(done=self.done, failed_copies=self.inbox.failed_copies, failed_updates=unseen)
-        )
+        return answers, Report(done=self.done, failed_copies=self.inbox.failed_copies, failed_updates=unseen)
 
     def _answer(self, request: int, answer: Any, nbytes: int = 0) -> None:
-        self._answers.append((request, answer))
+        self._answers.append([request, answer])
+        if self._inline:
+            return
         self._answer_bytes += nbytes
         # An answer leaves with its batch's acknowledgement, unless work that may be slow lies in between.
         following = next((code for code, _ in self.executor.upcoming() if code != wire.FREE), wire.FETCH)
         if following not in wire.REQUESTS or self._answer_bytes > wire.BATCH_BYTES:
-            self._report()
+            self._outside.report(*self._progress())
 
     def _fail_copy(self, outputs: tuple[int, ...], error: Exception, op: str, site: int) -> None:
         self.inbox.failed_copies += 1

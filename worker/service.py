@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from farhand.cluster.access import Access
@@ -21,7 +22,7 @@ from farhand.protos.errors import Failure
 from farhand.protos.worker_pb2 import Command, Identity, Open, Parcel, PullRequest, Report, Welcome
 from farhand.worker import leases, memory
 from farhand.worker.leases import Verdict
-from farhand.worker.session import Session
+from farhand.worker.session import Session, Writer
 from farhand.worker.task import Counters, Task
 from farhand.worker.variables import Handle
 
@@ -39,7 +40,7 @@ class Service:
         self._ending: list[threading.Thread] = []
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Hello": grpc.unary_unary_rpc_method_handler(self._guarded(self._hello)),
             "Session": grpc.stream_stream_rpc_method_handler(self._guarded(self._session)),
             "Push": grpc.stream_unary_rpc_method_handler(self._guarded(self._push)),
@@ -78,17 +79,16 @@ class Service:
         if session is None:
             await context.write(Report(welcome=welcome).SerializeToString())
             return
-        reader = None
+        writer = session.attach(context)
+        reader = asyncio.create_task(self._read_commands(session, writer, context))
         try:
-            await context.write(Report(welcome=welcome).SerializeToString())
-            reader = asyncio.create_task(self._read_commands(session, context))
-            await session.write_reports(context)
+            await writer.run(Report(welcome=welcome).SerializeToString())
             self._end(session.key)
         except asyncio.CancelledError:
             pass  # The client has gone or closed, or a newer stream has fenced this one.
         finally:
-            if reader is not None:
-                reader.cancel()
+            writer.attached = False
+            reader.cancel()
             loop = asyncio.get_running_loop()
             if (ends := self._leases.detach(session.key, opening.attempt, loop.time())) is not None:
                 loop.call_at(ends, self._expire, ends)
@@ -108,30 +108,26 @@ class Service:
             welcome.refusal = f"it already serves {leases.MAX_SESSIONS} contexts, which is the limit"
         if verdict not in (Verdict.NEW, Verdict.RESUMED):
             return None
-        session = self._sessions[key]
-        if session.stream is not None:
-            session.stream.cancel()
-        session.stream = asyncio.current_task()
         welcome.accepted = True
-        return session
+        return self._sessions[key]
 
-    async def _read_commands(self, session: Session, context: Any) -> None:
-        stream = session.stream
+    async def _read_commands(self, session: Session, writer: Writer, context: Any) -> None:
+        np.seterr(all="ignore")  # For the batches that run here.
         try:
-            while (data := await context.read()) is not grpc.aio.EOF and session.stream is stream:
+            while (data := await context.read()) is not grpc.aio.EOF and writer.attached:
                 body, command = wire.split(data, Command)
                 if command.close:
                     self._end(session.key)
                     break
-                session.receive(body, command)
+                if session.receive(body, command):
+                    await writer.flush()
                 del data, body  # Or an idle stream would keep its last chunk.
-        except (DecodeError, ValueError) as error:
-            session.report(b"", Report(violation=f"{type(error).__name__}: {error}"))
-            return
         except grpc.aio.BaseError:
             pass
-        if stream is not None:
-            stream.cancel()
+        except Exception as error:
+            session.report(b"", Report(violation=f"{type(error).__name__}: {error}"))
+            return
+        writer.detach()
 
     async def _push(self, requests: Any, context: Any) -> bytes:
         while (data := await context.read()) is not grpc.aio.EOF:

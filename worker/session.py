@@ -16,52 +16,104 @@ from farhand.worker.runner import Runner
 from farhand.worker.task import Task
 
 
+class Writer:
+    """The writing side of one stream. Its handler sits in `run`; its reader may `flush`, to save a turn of the loop."""
+
+    def __init__(self, context: Any, next_report: Callable[[], tuple[bytes, bool]]) -> None:
+        self._context, self._next_report = context, next_report
+        self._news = asyncio.Event()
+        self._writing, self._behind, self._last = True, False, False
+        self._handler = asyncio.current_task()
+        self.attached = True
+
+    async def run(self, welcome: bytes) -> None:
+        """Returns after the session's last report."""
+        await self._context.write(welcome)
+        self._writing = False
+        while True:
+            self._news.clear()
+            last = self._last
+            await self.flush()
+            if last and not self._writing:
+                return
+            await self._news.wait()
+
+    async def flush(self) -> None:
+        self._behind = True
+        if self._writing:
+            return
+        self._writing = True
+        while self._behind and self.attached:
+            data, current = self._next_report()
+            self._behind = not current
+            await self._context.write(data)
+        self._writing = False
+        if self._last:
+            self._news.set()
+
+    def wake(self, *, last: bool) -> None:
+        self._last |= last
+        self._news.set()
+
+    def detach(self) -> None:
+        if self.attached and self._handler is not None:
+            self._handler.cancel()
+        self.attached = False
+
+
 class Session:
     """The event loop owns every field. The runner's thread calls only `report` and `offered`."""
 
     def __init__(self, key: bytes, task: Task, dialer: Dialer, queries: dict[str, Callable[..., Any]]) -> None:
         self.key = key
-        self.stream: asyncio.Task[Any] | None = None  # The handler of the stream that is attached.
+        self.writer: Writer | None = None
         self.runner = Runner(task, dialer, self, queries)
         self._dialer = dialer
         self._loop = asyncio.get_running_loop()
         self._commands = Incoming()
         self._answers: Outgoing[bytes] = Outgoing()
         self._progress = Report()
-        self._news = asyncio.Event()
         self._pushers: dict[int, Pusher] = {}
         self._pulls: dict[int, asyncio.Event] = {}
         self._serial = 0
         self._closed = False
         self.runner.thread.start()
 
-    def receive(self, body: memoryview, command: Command) -> None:
+    def receive(self, body: memoryview, command: Command) -> bool:
+        """Returns whether there is a report to write at once."""
         self._answers.acknowledge(command.reports_seen)
         if command.HasField("view"):
             self._set_view(command)
         self.runner.cancel(command.cancels)
-        if command.number and self._commands.accept(command.number):
-            if command.number - self.runner.done > 2 * wire.WINDOW_BATCHES:
-                raise ValueError(f"more than {wire.WINDOW_BATCHES} batches were sent ahead")
-            self.runner.submit(command.raw, body)
+        number = command.number
+        if not number or not self._commands.accept(number):
+            return False
+        ahead = number - self._progress.done
+        if ahead > 2 * wire.WINDOW_BATCHES:
+            raise ValueError(f"more than {wire.WINDOW_BATCHES} batches were sent ahead")
+        if ahead == 1 and not command.raw and (outcome := self.runner.run_if_quick(body)) is not None:
+            self._note(*outcome)
+            return True
+        self.runner.submit(command.raw, body)
+        return False
 
-    async def write_reports(self, context: Any) -> None:
-        """Serves a new stream, until a report ends the session."""
+    def attach(self, context: Any) -> Writer:
+        """Makes this stream the one that carries reports, from the oldest that the client has not acknowledged."""
+        if self.writer is not None:
+            self.writer.detach()
         self._answers.rewind()
-        while True:
-            self._news.clear()
-            report, body, taken = self._progress, b"", self._answers.take()
-            while taken is not None:
-                number, body = taken
-                if (taken := self._answers.take()) is not None:
-                    await context.write(wire.frame(body, Report(number=number, failed_copies=report.failed_copies)))
-                    report = self._progress
-            outgoing = Report(number=number if body else 0)
-            outgoing.MergeFrom(report)
-            await context.write(wire.frame(body, outgoing))
-            if report.violation:
-                return
-            await self._news.wait()
+        self.writer = Writer(context, self._next_report)
+        return self.writer
+
+    def _next_report(self) -> tuple[bytes, bool]:
+        """A frame, and whether it brings the client up to date."""
+        progress, taken = self._progress, self._answers.take()
+        if taken is None:
+            return progress.SerializeToString(), True
+        report = Report(number=taken[0], failed_copies=progress.failed_copies)
+        if self._answers.all_taken:
+            report.MergeFrom(progress)
+        return wire.frame(taken[1], report), self._answers.all_taken
 
     async def offer(self, pin: int) -> list[encoding.Item] | None:
         """What was sent under `pin`, once it has been. None if the session ends first."""
@@ -88,11 +140,16 @@ class Session:
         with contextlib.suppress(RuntimeError):  # The server stopped while an op was running.
             self._loop.call_soon_threadsafe(function, *arguments)
 
-    def _publish(self, answers: bytes, progress: Report) -> None:
+    def _note(self, answers: bytes, progress: Report) -> None:
         if answers:
             self._answers.add(answers)
-        self._progress = progress
-        self._news.set()
+        if not self._progress.violation:
+            self._progress = progress
+
+    def _publish(self, answers: bytes, progress: Report) -> None:
+        self._note(answers, progress)
+        if self.writer is not None:
+            self.writer.wake(last=bool(progress.violation))
 
     def _hand_over(self, pin: int, receiver: int, body: bytes) -> None:
         if (waiting := self._pulls.pop(pin, None)) is not None:

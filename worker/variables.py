@@ -184,9 +184,9 @@ def _same(value: Meta, **attrs: Any) -> Result:
     return value.shape, value.dtype
 
 
-create = define("variable", _create, _same, stateful=True)
+create = define("variable", _create, _same, stateful=True, bounded=False)
 read = define("read", _read, _same, stateful=True, at_home=True)
-destroy = define("destroy", _destroy, lambda variable: ((), np.dtype(bool)), stateful=True, at_home=True)
+destroy = define("destroy", _destroy, lambda variable: ((), np.dtype(bool)), stateful=True, at_home=True, bounded=False)
 assign = define("Variable.assign", _assign, _infer_update, updates=True)
 assign_add = define("assign_add", _updating(_add), _infer_update, updates=True)
 assign_sub = define("assign_sub", _updating(_subtract), _infer_update, updates=True)
