@@ -24,6 +24,7 @@ from farhand.client.sender import Sender, Stream
 from farhand.client.session import Session
 from farhand.client.waiting import Signal
 from farhand.cluster.channels import SERVICE, Patience
+from farhand.cluster.duplex import open_duplex
 from farhand.protos import encoding, errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Open, Report, Welcome
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from farhand.client.membership import Membership
 
 _log = logging.getLogger("farhand.client")
+_METHOD = f"/{SERVICE}/Session"
 _SECOND_LOOK = 0.25  # How long work for a task that is down waits on a fresh dial before it is refused.
 
 
@@ -140,12 +142,13 @@ class Link:
                 with self._lock:
                     if self._closing:
                         return
-                    method = channel.stream_stream(f"/{SERVICE}/Session")
-                    self._call = reports = method(sender.commands(stream), metadata=dialer.access.metadata)
-                reason = self._serve(stream, reports)
+                    self._call = open_duplex(channel, _METHOD, sender.commands(stream), dialer.access.metadata)
+                reason = self._serve(stream, iter(self._call))
             finally:
                 sender.fence(stream)
-                self._call = None
+                call, self._call = self._call, None
+                if call is not None:
+                    call.close()
         if reason is None:
             raise errors.UnavailableError(f"{self.task} ({self.address}) ended the stream", task=self.task)
         self._retire(reason)
