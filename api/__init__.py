@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from farhand import errors as errors
     from farhand import linalg as linalg
     from farhand import protos as protos
+    from farhand import testing as testing
     from farhand._namespace import *  # noqa: F403
     from farhand.client.context import Context as Context
     from farhand.client.context import connect as connect
@@ -25,7 +26,7 @@ if _typing.TYPE_CHECKING:
     from farhand.cluster.spec import ClusterSpec as ClusterSpec
     from farhand.worker.server import Server as Server
 
-_MODULES = ("errors", "linalg", "protos")
+_MODULES = ("errors", "linalg", "protos", "testing")
 _HOMES = {
     "ClusterSpec": "cluster.spec",
     "Context": "client.context",
