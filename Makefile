@@ -8,11 +8,12 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test lint format protos check-protos tree clean
+.PHONY: help demo test soak lint format protos check-protos tree clean
 
 help:
 	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
+	@echo "make soak          check random programs against NumPy under a thousand faults (about ten minutes)"
 	@echo "make lint          check style, types and layering"
 	@echo "make format        fix what ruff can fix"
 	@echo "make protos        regenerate the code for protos/*.proto"
@@ -24,6 +25,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+soak: $(VENV)/.has-test
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 lint: $(VENV)/.has-lint tree
 	$(BIN)/ruff check .
