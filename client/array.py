@@ -37,6 +37,12 @@ class Array(Operators):
     def _anchor(self) -> Value:
         """A value with this one's place, shape and dtype, without issuing anything."""
 
+    def _operand_by(self, deadline: float | None) -> Value:
+        """Reading a variable or an outdated view issues an op, whose wait for room must keep the deadline too."""
+        if deadline is not None and (session := self._anchor().place.session) is not None and session.up:
+            session.wait_for_room(deadline)
+        return self._operand()
+
     def _meta(self) -> Meta:
         anchor = self._anchor()
         return anchor.meta or reading.resolve(anchor)
@@ -66,7 +72,7 @@ class Array(Operators):
     def numpy(self, timeout: float | None = None) -> NDArray[Any]:
         """Waits for the value, and returns a copy that is the caller's own."""
         deadline = deadline_in(timeout)
-        return reading.arrays([self._operand()], deadline)[0]
+        return reading.arrays([self._operand_by(deadline)], deadline)[0]
 
     def item(self) -> Any:
         """The only element, as a Python number."""

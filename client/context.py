@@ -19,6 +19,7 @@ from farhand.client.value import CLIENT, Place, next_id
 from farhand.client.waiting import Future, deadline_in, seconds, wait_for, wait_on
 from farhand.cluster.access import Access
 from farhand.cluster.channels import Dialer
+from farhand.cluster.credentials import CredentialsPath
 from farhand.cluster.description import Description, Source, describe
 from farhand.cluster.device import Device
 from farhand.cluster.local import LocalCluster
@@ -52,12 +53,14 @@ def connect(
     placement: Literal["silent", "warn", "explicit"] = "silent",
     default_device: str | Device | None = None,
     token: str | None = None,
+    credentials: CredentialsPath | None = None,
 ) -> Context:
     """Opens a context, which becomes the current one, once every task has answered.
 
     `timeout` bounds that wait. A task that goes silent is given up within `failure_timeout`. A worker keeps this
     context's values for `lease` seconds after losing contact. `placement` says what happens when an op needs a tensor
-    from another task. New tensors go to `default_device`, or else stay on the client.
+    from another task. New tensors go to `default_device`, or else stay on the client. `token` and `credentials` (a
+    file from `farhand keygen`) default to the cluster's own, and then to FARHAND_TOKEN and FARHAND_CREDENTIALS.
     """
     if _forked:
         raise FailedPreconditionError(_FORKED)
@@ -66,7 +69,10 @@ def connect(
     timeout, lease = seconds("timeout", timeout), seconds("lease", lease, positive=True)
     failure_timeout = min(seconds("failure_timeout", failure_timeout, positive=True), 1e6)
     description = _describe(cluster, with_token=token is None)
-    access = Access.resolve(token, cluster.token if isinstance(cluster, LocalCluster) else description.token)
+    if isinstance(cluster, LocalCluster):
+        access = cluster._access_with(token, credentials)
+    else:
+        access = Access.resolve(token, description.token, credentials)
     client = CLIENT
     if isinstance(cluster, ServerDef) and description.own_task is not None:
         client = Place(Device(f"{description.own_task}/device:CPU:0"), None)
@@ -126,7 +132,7 @@ class Context:
         for session in busy:
             if not session.up:
                 session.link.revive()
-        barriers = self._ask_all(busy, "sync")
+        barriers = self._inside.ask_all(busy, "sync")
         wait_for([*barriers.values(), *inside.downloads], deadline, lambda answer: answer is LOST)
         for session, barrier in barriers.items():
             if barrier.done and barrier.answer is LOST:
@@ -163,7 +169,7 @@ class Context:
             link.revive()
         # What the task has pinned for others is freed once they have received it.
         receivers = [session for session in link.session.receivers if session.up and session.has_work]
-        wait_for([*self._ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
+        wait_for([*self._inside.ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
         return Stats(**self._answers([link.session], "stats")[0])
 
     def reset(self, containers: str | Iterable[str] | None = None) -> None:
@@ -204,15 +210,8 @@ class Context:
         state = "closed" if self._inside.closed else ", ".join(self._inside.links) or "no tasks"
         return f"<farhand.Context: {state}>"
 
-    def _ask_all(self, sessions: Iterable[Session], query: str, *arguments: Any) -> dict[Session, Future]:
-        futures = {session: session.request(wire.QUERY, query, arguments)[1] for session in sessions}
-        self._inside.flush()
-        for session in futures:
-            session.flush()
-        return futures
-
     def _answers(self, sessions: Iterable[Session], query: str, *arguments: Any) -> list[Any]:
-        futures = self._ask_all(sessions, query, *arguments)
+        futures = self._inside.ask_all(sessions, query, *arguments)
         wait_for(list(futures.values()), None, reading.is_failure)
         for session, future in futures.items():
             if future.done and reading.is_failure(future.answer):
@@ -221,7 +220,7 @@ class Context:
 
     def _raise_unseen(self, barriers: Iterable[Future]) -> None:
         answers = [barrier.answer for barrier in barriers if barrier.done]
-        for failure in (self._inside.owner.first_unseen(), *answers):
+        for failure in (self._inside.owner.first_unseen(), *self._inside.unseen, *answers):
             if isinstance(failure, Failure) and failure is not LOST:
                 raise reading.surface(failure, [self._inside])
 
@@ -233,7 +232,7 @@ class Context:
             busy = [
                 session for session in inside.sessions if session.up and (session.has_updates or session.failed_updates)
             ]
-            barriers = list(self._ask_all(busy, "sync").values())
+            barriers = list(self._inside.ask_all(busy, "sync").values())
             wait_on(barriers, lambda: all(barrier.done for barrier in barriers), time.monotonic() + wait)
             for session in {*inside.sessions, *inside.in_doubt}:
                 if session.has_updates and session.update_reported != session.updated:

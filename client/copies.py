@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from farhand.client import local
@@ -12,6 +13,9 @@ from farhand.client.waiting import Future
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Failure
 
+# An original keeps its copies alive, and they keep theirs. Without a bound, a value sent to and fro would pile up.
+_MAX_DEPTH = 2
+
 
 def on(value: Value, place: Place, site: int) -> Value:
     """The value at `place`. A copy is remembered for as long as the original lives, unless it may have failed."""
@@ -20,7 +24,7 @@ def on(value: Value, place: Place, site: int) -> Value:
         return value
     if (copy := remembered(value, place)) is not None:
         return copy
-    failures = 0 if target is None else target.failed_copies
+    epoch = 0 if target is None else target.copy_epoch
     if source is None:
         assert target is not None
         copy = _upload(value, place, target, site)
@@ -28,26 +32,32 @@ def on(value: Value, place: Place, site: int) -> Value:
         copy = _download(value, place, source, site)
     else:
         [copy] = transfer([value], place, site)
-    if value.role is Role.TENSOR:
-        remember(value, copy, failures)
+    if value.role is Role.TENSOR and _depth(value) < _MAX_DEPTH:
+        _remember(value, copy, epoch)
     return copy
 
 
 def remembered(value: Value, place: Place) -> Value | None:
     if value.copies is None or (entry := value.copies.get(place)) is None:
         return None
-    copy, failures = entry
+    copy, epoch = entry
     if place.session is not None:
-        return copy if failures == place.session.failed_copies and not place.session.ended else None
+        return copy if epoch == place.session.copy_epoch and not place.session.ended else None
     data = copy.data.answer if isinstance(copy.data, Future) and copy.data.done else copy.data
     return None if isinstance(data, Failure) else copy
 
 
-def remember(value: Value, copy: Value, failures: int) -> None:
+def _depth(value: Value) -> int:
+    original = None if value.original is None else value.original()
+    return 0 if original is None else 1 + _depth(original)
+
+
+def _remember(value: Value, copy: Value, epoch: int) -> None:
+    copy.original = weakref.ref(value)
     kept = {
         place: entry for place, entry in (value.copies or {}).items() if not (place.session and place.session.ended)
     }
-    value.copies = {**kept, copy.place: (copy, failures)}
+    value.copies = {**kept, copy.place: (copy, epoch)}
 
 
 def transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
@@ -117,5 +127,5 @@ class _Arrival(Future):
     def set(self, answer: object) -> None:
         if answer is LOST:
             name = f"copy from {self.task} to the client"
-            answer = Failure.of(self._session.loss(), self.task, name, self._site)
+            answer = Failure.of(self._session.loss(told=False), self.task, name, self._site)
         super().set(answer)

@@ -13,5 +13,5 @@ from farhand.client.waiting import deadline_in
 def fetch(tree: Any, timeout: float | None = None) -> Any:
     """Nested lists, tuples and dicts with a NumPy array in place of each tensor and variable, in one wait."""
     deadline, found = deadline_in(timeout), leaves(tree)
-    arrays = iter(reading.arrays([leaf._operand() for leaf in found if isinstance(leaf, Array)], deadline))
+    arrays = iter(reading.arrays([leaf._operand_by(deadline) for leaf in found if isinstance(leaf, Array)], deadline))
     return with_leaves(tree, (next(arrays) if isinstance(leaf, Array) else leaf for leaf in found))

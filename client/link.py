@@ -74,7 +74,6 @@ class Link:
         )
 
     def unavailable(self) -> errors.Error:
-        self.session.update_reported = self.session.updated
         return errors.UnavailableError(
             f"{self.problem}. What was issued will still run if that same process comes back", task=self.task
         )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.client.roster import Roster
 from farhand.client.signatures import Signature
 from farhand.client.value import CLIENT, Place, Value
 from farhand.client.waiting import Future
@@ -22,8 +22,8 @@ from farhand.worker.variables import Handle, Owner
 
 TASK = Task(CLIENT.task)
 counters = Counters()
-owners: weakref.WeakSet[Owner] = weakref.WeakSet()
-_live: set[weakref.ref[Value]] = set()
+owners: Roster[Owner] = Roster()
+_live: Roster[Value] = Roster()
 
 
 def new_owner() -> Owner:
@@ -55,7 +55,7 @@ def hold(place: Place, data: Any, op: str, site: int, known: Any = None) -> Valu
         known = meta(data.shape, data.dtype)
     value = Value(place, known, 0, op, site)
     value.data = data
-    _live.add(weakref.ref(value, _live.discard))
+    _live.add(value)
     return value
 
 
@@ -99,7 +99,7 @@ def run(
 
 def usage() -> tuple[int, int]:
     """How many arrays the client's device holds, and their bytes."""
-    held = [value.data for ref in list(_live) if (value := ref()) is not None]
+    held = [value.data for value in _live]
     held = [data.answer if isinstance(data, Future) and data.done else data for data in held]
     cells = {data.cell for data in held if isinstance(data, Handle)} | set(TASK.shared.copy().values())
     arrays = [data for data in held if isinstance(data, np.ndarray)] + [array for cell in cells for array in cell.box]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 
 import grpc
 
 from farhand.client.link import Link
-from farhand.client.session import Session
+from farhand.client.roster import Roster
+from farhand.client.session import LOST, Session
 from farhand.client.topology import Topology
 from farhand.client.value import Place
 from farhand.client.waiting import Future, wait_on
@@ -72,8 +72,9 @@ class Membership:
         self.topology, self.view = Topology([client], {}), View()
         self.closed = ""
         self.unflushed: set[Session] = set()  # Those with a send that some later wait may depend on.
-        self.downloads: weakref.WeakSet[Future] = weakref.WeakSet()  # Copies to the client, which `sync` waits for.
+        self.downloads: Roster[Future] = Roster()  # Copies to the client, which `sync` waits for.
         self.in_doubt: deque[Session] = deque()  # Those that ended with variable updates unconfirmed.
+        self.unseen: list[errors.Failure] = []  # Failed variable updates on tasks that have left.
         self._filters: dict[str, tuple[Device, ...]] = {}
         self._departed: deque[Peer] = deque(maxlen=64)
         self._lock, self._changing = threading.Lock(), threading.Lock()
@@ -98,6 +99,13 @@ class Membership:
         for session in tuple(self.unflushed):
             self.unflushed.discard(session)
             session.flush()
+
+    def ask_all(self, sessions: Iterable[Session], query: str, *arguments: object) -> dict[Session, Future]:
+        futures = {session: session.request(wire.QUERY, query, arguments)[1] for session in sessions}
+        self.flush()
+        for session in futures:
+            session.flush()
+        return futures
 
     def publish(self) -> None:
         with self._lock:
@@ -206,11 +214,12 @@ class Membership:
 
     def _drain(self, leaving: list[Session]) -> None:
         involved = {other for session in leaving if session.up for other in (session, *session.receivers)}
-        sessions = [session for session in involved if session.up and session.has_work]
-        futures = [session.request(wire.QUERY, "sync", ())[1] for session in sessions]
-        for session in involved:
-            session.flush()
+        busy = [session for session in involved if session.up and (session.has_work or session.failed_updates)]
+        barriers = self.ask_all(busy, "sync")
+        futures = list(barriers.values())
         wait_on(futures, lambda: all(future.done for future in futures), time.monotonic() + _DRAIN)
+        answers = [barrier.answer for session, barrier in barriers.items() if session in leaving and barrier.done]
+        self.unseen += [answer for answer in answers if answer is not None and answer is not LOST]
 
 
 def _peer(session: Session, down: bool) -> Peer:

@@ -37,6 +37,7 @@ def surface(failure: Failure, contexts: Sequence[Membership]) -> Error:
         for owner in list(local.owners):
             owner.forgive(failure)
         for context in contexts:
+            context.unseen = [other for other in context.unseen if other != failure]
             for session in context.sessions:
                 session.add(wire.FORGIVE, encoding.sealed(failure))
     return explain(failure)
@@ -74,7 +75,7 @@ def ask(code: int, values: Sequence[Value], deadline: float | None, *, quietly: 
 def _error(failure: Failure, value: Value, quietly: bool) -> Error:
     session = value.place.session
     if session is not None and (failure is LOST or session.ended):
-        return session.loss(value)
+        return session.loss(value, told=not quietly)
     if quietly:
         return explain(failure)
     return surface(failure, list(scope.open_contexts) if session is None else [session.context])

@@ -60,6 +60,7 @@ class Sender:
         self._outgoing: Outgoing[_Batch] = Outgoing()
         self._backlog: deque[Any] = deque()
         self._chunks: Iterator[_Batch] | None = None
+        self._end_of_upload = _Batch(b"")
         self._slots: dict[Call, int] = {}
         self._held_back: Any = None
         self._hurry = False
@@ -171,8 +172,8 @@ class Sender:
         batch = self._encode()
         self._hurry = count < waiting or bool(backlog)
         backlog.extend(kept)
-        if batch is not None and count == waiting and not backlog and self._chunks is None:
-            batch.stamps = stamps
+        if batch is not None and count == waiting and not backlog:
+            (batch if self._chunks is None else self._end_of_upload).stamps = stamps
         return batch
 
     def _nap(self) -> None:
@@ -216,7 +217,8 @@ class Sender:
                 code, item, held = entry
                 body += (code, item)
                 if code == wire.UPLOAD:
-                    self._chunks = _chunks(held)
+                    self._end_of_upload = _Batch(encoding.pack([]), mark=held.mark)
+                    self._chunks = itertools.chain(map(_Batch, encoding.pieces(held.array)), [self._end_of_upload])
                     break
                 if code == wire.PUT and held is not None:
                     batch.mark, size = max(batch.mark, held.mark), size + held.array.nbytes
@@ -235,9 +237,3 @@ class Sender:
         slot = self._slots[call] = len(self._slots)
         body += (wire.DEFINE, (slot, *call.definition))
         return slot
-
-
-def _chunks(payload: Payload) -> Iterator[_Batch]:
-    for piece in encoding.pieces(payload.array):
-        yield _Batch(piece)
-    yield _Batch(encoding.pack([]), mark=payload.mark)

@@ -13,8 +13,9 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from farhand.client import sites
+from farhand.client.roster import Roster
 from farhand.client.value import Place, Value, next_id
-from farhand.client.waiting import Future, Signal
+from farhand.client.waiting import Future, Signal, timed_out
 from farhand.cluster.device import Device
 from farhand.ops.base import Meta
 from farhand.protos import wire
@@ -55,7 +56,7 @@ class Session:
         self.failed_copies = 0
         self.failed_updates = False
         self.cancels = 0
-        self.receivers: weakref.WeakSet[Session] = weakref.WeakSet()
+        self.receivers: Roster[Session] = Roster()
         # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.
         self.issued = self.confirmed = 0
         self.updated = self.update_confirmed = self.update_reported = 0
@@ -81,6 +82,11 @@ class Session:
     def has_updates(self) -> bool:
         return self.updated != self.update_confirmed
 
+    @property
+    def copy_epoch(self) -> int:
+        """Rises whenever a copy to this task may have failed, after which no earlier one is reused."""
+        return self.failed_copies + self.cancels
+
     def new_value(self, place: Place, meta: Meta | None, op: str, site: int) -> Value:
         value = Value(place, meta, next_id(), op, site)
         self.live[weakref.ref(value, self.put)] = value.id
@@ -93,30 +99,26 @@ class Session:
         if self.ended:
             raise self.error(value)
 
-    def error(self, value: Value | None = None) -> Error:
-        """Why this session is over, for the user."""
+    def error(self, value: Value | None = None, *, told: bool = True) -> Error:
+        """Why this session is over. `told` says that the error goes straight to the user."""
         if self.closed:
             return FailedPreconditionError(self.closed, task=self.task)
         where = f"{self.task} ({self.link.address})"
         if value is None:
-            return StaleHandleError(
-                f"{where} {self.gone}, and the work queued there is lost.{self.doubt()}", task=self.task
+            message = f"{where} {self.gone}, and the work queued there is lost."
+        else:
+            what = "variable" if value.op in ("variable", "read") else "tensor"
+            message = (
+                f"this {what} lived on {where}, which {self.gone}. It was made by {value.op} at "
+                f"{sites.line(value.site)}. Make it again, or restore it from a checkpoint."
             )
-        what = "variable" if value.op in ("variable", "read") else "tensor"
-        return StaleHandleError(
-            f"this {what} lived on {where}, which {self.gone}. It was made by {value.op} at {sites.line(value.site)}. "
-            f"Make it again, or restore it from a checkpoint.{self.doubt()}",
-            task=self.task,
-        )
+        if self.has_updates:
+            message += " Some variable updates there were not confirmed, so their outcome is unknown."
+            if told:
+                self.update_reported = self.updated
+        return StaleHandleError(message, task=self.task)
 
-    def doubt(self) -> str:
-        """A sentence about unconfirmed variable updates, if there are any. The caller passes it on to the user."""
-        if not self.has_updates:
-            return ""
-        self.update_reported = self.updated
-        return " Some variable updates there were not confirmed, so their outcome is unknown."
-
-    def wait_for_room(self, *, for_bytes: bool = False) -> None:
+    def wait_for_room(self, deadline: float | None = None, *, for_bytes: bool = False) -> None:
         def roomy() -> bool:
             heavy = for_bytes and self.has_work and self.bytes_issued - self.bytes_confirmed > MAX_QUEUED_BYTES
             return not heavy and self.queue.qsize() < MAX_QUEUED
@@ -124,7 +126,8 @@ class Session:
         while not (self.up and roomy()):
             self.check()
             self.flush()
-            self.changes.wait(lambda: not self.up or roomy())
+            if not self.changes.wait(lambda: not self.up or roomy(), deadline):
+                raise timed_out([self.task])
 
     def add(self, code: int, item: Any, held: Any = None) -> None:
         """Queues an instruction that is not an op."""
@@ -148,9 +151,9 @@ class Session:
                 future.set(LOST)
                 self.requests.pop(number, None)
 
-    def loss(self, value: Value | None = None) -> Error:
+    def loss(self, value: Value | None = None, *, told: bool = True) -> Error:
         """The error for a request whose answer is LOST."""
-        return self.error(value) if self.ended else self.link.unavailable()
+        return self.error(value, told=told) if self.ended else self.link.unavailable()
 
     def flush(self) -> None:
         self.bell.put(None)

@@ -128,8 +128,8 @@ class Tensor(Array, Mutation):
         path = tuple((step.op.name, tuple(step.attrs.items())) for step in self._steps())
         if op is indexing.assign and len(operands) == 1 and self._is_viewed_by(operands[0], attrs):
             return  # Python ends `x[i] += y` with `x[i] = x[i]`.
+        arguments = [dispatch.as_operand(operand) for operand in operands]  # This may take other roots' locks.
         with root._lock():
-            arguments = [dispatch.as_operand(operand) for operand in operands]
             donated = root._can_donate()
             arguments.insert(0, root._operand())
             root._repoint(dispatch.run(op, arguments, {"path": path, **attrs}, sites.here(), donated=donated)[0])
@@ -152,8 +152,9 @@ class Tensor(Array, Mutation):
 
     def _overwrite(self, op: Op, /, *operands: Any, **attrs: Any) -> None:
         root, site = self._writable_root(), sites.here()
+        arguments = [dispatch.as_operand(operand) for operand in operands]
         with root._lock():
-            arguments = [dispatch.as_operand(operand) for operand in (self, *operands)]
+            arguments.insert(0, self._operand())
             place, own = arguments[0].place, self._meta()
             result = Tensor._of(dispatch.run(op, arguments, attrs, site, place)[0])
             del arguments  # A view's value would keep the root's buffer from being reused.

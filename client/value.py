@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from farhand.cluster.device import Device, parse_task, task_name
@@ -44,7 +45,8 @@ class Value:
     # Few values need these, so they cost nothing until they are set.
     role = Role.TENSOR
     data: Any = None  # On the client: an array, a variable's handle, a Failure, or a Future of an array or Failure.
-    copies: dict[Place, tuple[Value, int]] | None = None  # Each with its session's count of failed copies back then.
+    copies: dict[Place, tuple[Value, int]] | None = None  # Each with its session's `copy_epoch` back then.
+    original: weakref.ref[Value] | None = None  # The value among whose `copies` this one is.
     dtype: DType | None = None  # While `meta` is unknown.
 
     def __init__(self, place: Place, meta: Meta | None, id: int = 0, op: str = "", site: int = 0) -> None:

@@ -99,8 +99,9 @@ def wait_for(futures: Sequence[Future], deadline: float | None, decisive: Callab
         return not pending or any(decisive(future.answer) for future in finished)
 
     if not wait_on(futures, futures[0]._answers.__len__ if len(futures) == 1 else ready, deadline):
-        tasks = sorted({future.task for future in pending})
-        raise DeadlineExceededError(
-            f"the timeout passed while waiting for {', '.join(tasks)}. The work goes on; wait again, or call cancel()",
-            task=tasks[0],
-        )
+        raise timed_out(sorted({future.task for future in pending}))
+
+
+def timed_out(tasks: Sequence[str]) -> DeadlineExceededError:
+    problem = f"the timeout passed while waiting for {', '.join(tasks)}"
+    return DeadlineExceededError(f"{problem}. The work goes on; wait again, or call cancel()", task=tasks[0])

@@ -43,9 +43,7 @@ class SharedLoop:
 
 async def _finish_tasks() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks, timeout=1)
+        await asyncio.wait(tasks, timeout=1)  # They are all ending, and gRPC prints a traceback if one is cancelled.
 
 
 LOOP = SharedLoop()
