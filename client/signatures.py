@@ -10,21 +10,36 @@ import numpy as np
 from farhand.client.value import Value
 from farhand.ops.base import DType, Meta, Op, meta
 from farhand.protos import encoding, wire
+from farhand.protos.errors import ResourceExhaustedError
 
 T = TypeVar("T")
+
+# Together these keep any one op well inside a message.
+MAX_OPERANDS = 1 << 20  # With its results.
+MAX_ATTRIBUTE_BYTES = 1 * wire.MIB  # With any Python integers that are wider than 64 bits.
+
+_OPERAND_BYTES = 20  # The most that a handle or a scalar of fixed width takes on the wire, about.
+_WIDE_BYTES = 16 * wire.KIB  # A full batch of narrower ops fits in a message without anyone counting.
 _MAX_CACHED = 1 << 14
 _PLAIN = frozenset({int, str, bytes, type(None), type(...), *map(type, encoding.DTYPES.values())})
 
 
 class Call:
-    """An op with its attributes. A worker is told of one once, and then knows it by a small number."""
+    """An op with its attributes. A worker is told of one once, and then knows it by a small number.
 
-    __slots__ = ("attrs", "definition", "nbytes", "op", "reuses_buffer")
+    A `wide` call has so many operands that it is made anew for each use, and never cached. `size` bounds the bytes
+    that defining a call adds to a batch, with its one use if it is wide.
+    """
 
-    def __init__(self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int, quick: bool) -> None:
+    __slots__ = ("attrs", "definition", "nbytes", "op", "reuses_buffer", "size", "wide")
+
+    def __init__(
+        self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int, quick: bool, width: int = 0
+    ) -> None:
         self.op, self.attrs, self.nbytes = op, attrs, nbytes
         self.reuses_buffer = op.in_place and nbytes > 0
         self.definition = (op.name, encoding.pack(attrs), scalars, nbytes, quick)
+        self.size, self.wide = len(self.definition[1]) + width, width > _WIDE_BYTES
 
 
 class Signature:
@@ -67,19 +82,43 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
     key = (*head, *map(_key, operands))
     if (signature := cached.get(key)) is not None:
         return signature
+    _check_count(op, len(operands))
+    digits = _check_bytes(op, operands, attrs)
     results: list[tuple[Meta | None, DType | None]] = [(None, None)]
     single = True
     if op.infer is not None:
         inferred = op.infer(*[operand.meta if type(operand) is Value else operand for operand in operands], **attrs)
         single = not isinstance(inferred, list)
         results = [_result(*result) for result in (inferred if isinstance(inferred, list) else [inferred])]
+    count = len(operands) + (0 if single else len(results))
+    _check_count(op, count)
     nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known, _ in results if known is not None)
     scalars = tuple([type(operand) is not Value for operand in operands])
     involved = [known for known, _ in results] + [operand.meta for operand in operands if type(operand) is Value]
     quick = op.bounded and all(known is not None and known.nbytes < wire.LARGE_BYTES for known in involved)
     which = (head, scalars, min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0, quick)
+    if (width := count * _OPERAND_BYTES + digits) > _WIDE_BYTES:
+        return Signature(Call(op, attrs, scalars, which[2], False, width), results, single)
     call = _calls.get(which) or _remember(_calls, which, Call(op, attrs, *which[1:]))
     return _remember(cached, key, Signature(call, results, single))
+
+
+def _check_count(op: Op, count: int) -> None:
+    if count > MAX_OPERANDS:
+        raise ResourceExhaustedError(
+            f"{op.name} has {count:,} operands and results, and the limit is {MAX_OPERANDS:,}. Do it in parts"
+        )
+
+
+def _check_bytes(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> int:
+    """Returns the bytes of the integers that have no fixed width."""
+    digits = sum([n.bit_length() // 8 for n in operands if type(n) is int and n.bit_length() > 64])
+    if (size := digits + (len(encoding.pack(attrs)) if attrs else 0)) > MAX_ATTRIBUTE_BYTES:
+        raise ResourceExhaustedError(
+            f"the arguments of {op.name} that are not arrays take {size:,} bytes, and the limit is "
+            f"{MAX_ATTRIBUTE_BYTES:,}. Pass large data as an array"
+        )
+    return digits
 
 
 def _result(shape: Sequence[int] | None, dtype: Any) -> tuple[Meta | None, DType]:

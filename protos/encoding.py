@@ -45,9 +45,10 @@ def supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def checked(name: object, shape: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """A shape and a dtype's name from the wire."""
     if not isinstance(name, str) or name not in DTYPES:
-        raise InvalidArgumentError(f"{name!r} is not a dtype that tensors can have")
-    if len(shape) > wire.MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
-        raise InvalidArgumentError(f"{shape!r} is not a shape of at most {wire.MAX_RANK} dimensions")
+        raise InvalidArgumentError(f"{name!r:.80} is not a dtype that tensors can have")
+    short = isinstance(shape, tuple | list) and len(shape) <= wire.MAX_RANK
+    if not short or not all(type(size) is int and size >= 0 for size in shape):
+        raise InvalidArgumentError(f"{shape!r:.400} is not a shape of at most {wire.MAX_RANK} dimensions")
     return tuple(shape), DTYPES[name]
 
 
@@ -55,12 +56,18 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return _NAMES.get(dtype) or _NAMES[supported(dtype)]
 
 
+def _native(array: Any) -> Any:
+    """A dtype's name says nothing of byte order, so the wire has only one."""
+    return array if array.dtype.isnative else array.astype(supported(array.dtype))
+
+
 def _extend(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         code = _ARRAY if isinstance(value, np.ndarray) else _SCALAR
-        return msgpack.ExtType(code, msgpack.packb((dtype_name(value.dtype), value.shape, value.tobytes())))
+        return msgpack.ExtType(code, msgpack.packb((dtype_name(value.dtype), value.shape, _native(value).tobytes())))
     if isinstance(value, Failure):
-        return msgpack.ExtType(_FAILURE, msgpack.packb(tuple(value), unicode_errors="replace"))
+        # A worker forgives a failure by equality, so it must come back exactly as it left.
+        return msgpack.ExtType(_FAILURE, msgpack.packb(tuple(value), unicode_errors="surrogatepass"))
     if isinstance(value, tuple):
         return list(value)
     if isinstance(value, np.dtype):
@@ -87,7 +94,7 @@ def _restore(code: int, data: bytes) -> Any:
         array = np.ndarray(shape, dtype, content).copy()
         return array if code == _ARRAY else array[()]
     if code == _FAILURE:
-        return Failure(*msgpack.unpackb(data))
+        return Failure(*msgpack.unpackb(data, unicode_errors="surrogatepass"))
     if code == _DTYPE:
         return checked(data.decode(), ())[1]
     if code == _SLICE:
@@ -113,8 +120,13 @@ def pack(value: Any, *, exact: bool = True) -> bytes:
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    """Decodes what `pack` made, with tuples for sequences."""
-    return msgpack.unpackb(data, ext_hook=_restore, use_list=False, unicode_errors="surrogatepass")
+    """Decodes what `pack` made, with tuples for sequences. Whatever is malformed is an InvalidArgumentError."""
+    try:
+        return msgpack.unpackb(data, ext_hook=_restore, use_list=False, unicode_errors="surrogatepass")
+    except InvalidArgumentError:
+        raise
+    except (ValueError, TypeError, OverflowError, RecursionError, struct.error) as error:
+        raise InvalidArgumentError(f"the bytes cannot be decoded: {type(error).__name__}: {error!s:.200}") from None
 
 
 def nbytes(items: Sequence[Item]) -> int:
@@ -135,7 +147,7 @@ def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 
 def raw(piece: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(_native(piece)).reshape(-1).view(np.uint8).data
 
 
 def manifest(items: Sequence[Item]) -> bytes:

@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from farhand.protos.errors import ResourceExhaustedError
 
+# An array costs about this much in bookkeeping alone, so without a floor, tiny ones would slip far past the limit.
+MIN_ARRAY_BYTES = 512
+
 
 def owner(array: NDArray[Any]) -> NDArray[Any]:
     """The array whose buffer this one looks into."""
@@ -84,9 +87,10 @@ class Memory:
         with self._lock:
             known = self._buffers.get(id(buffer))
             if known is None or known() is not buffer:
-                self._make_room(buffer.nbytes, self.limit)
+                nbytes = max(buffer.nbytes, MIN_ARRAY_BYTES)
+                self._make_room(nbytes, self.limit)
                 entry = _Buffer(buffer, self._freed.append)
-                entry.key, entry.nbytes = id(buffer), buffer.nbytes
+                entry.key, entry.nbytes = id(buffer), nbytes
                 self._buffers[entry.key] = entry
                 self._used += entry.nbytes
         return array
