@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from farhand.cluster.credentials import Credentials, CredentialsPath
 from farhand.protos.errors import InvalidArgumentError
 
 _HEADER = "authorization"
@@ -18,23 +19,31 @@ class Access:
     """A cluster's secrets. Workers use theirs both to check callers and to call their peers."""
 
     token: str | None = field(default=None, repr=False)
+    credentials: Credentials | None = None
 
     @classmethod
-    def resolve(cls, token: str | None, fallback_token: str | None = None) -> Access:
+    def resolve(
+        cls, token: str | None, fallback_token: str | None = None, credentials: CredentialsPath | None = None
+    ) -> Access:
         """Takes the arguments first, then the cluster's own token, then the environment."""
         if token is None:
             token = fallback_token or os.environ.get("FARHAND_TOKEN", "").strip() or None
-        elif not isinstance(token, str) or not token.strip():
+        return cls(None if token is None else cls.checked_token(token), Credentials.resolve(credentials))
+
+    @staticmethod
+    def checked_token(token: object) -> str:
+        if not isinstance(token, str) or not token.strip():
             raise InvalidArgumentError("a token must be a string that is not empty")
-        if token is not None and not (token.isascii() and token.isprintable()):
+        if not (token.isascii() and token.isprintable()):
             raise InvalidArgumentError("a token must be one line of printable ASCII")
-        return cls(token and token.strip())
+        return token.strip()
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return () if self.token is None else ((_HEADER, f"Bearer {self.token}"),)
 
     def admits(self, metadata: Iterable[Any]) -> bool:
+        """Checks the token. A certificate is checked in the handshake, before any call."""
         if self.token is None:
             return True
         shown = next((value for key, value in metadata if key == _HEADER), "")

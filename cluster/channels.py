@@ -8,6 +8,8 @@ from typing import Any
 import grpc
 
 from farhand.cluster.access import Access
+from farhand.cluster.credentials import MEMBER_NAME
+from farhand.cluster.handshake import disagreement
 from farhand.protos import wire
 from farhand.protos.errors import Error, UnauthenticatedError, UnavailableError
 from farhand.protos.worker_pb2 import Identity
@@ -35,6 +37,7 @@ def _milliseconds(seconds: float) -> int:
 SERVER_OPTIONS: Options = [
     *_options(ping_every=10, ping_timeout=20),
     ("grpc.so_reuseport", 0),
+    ("grpc.server_handshake_timeout_ms", 20_000),  # A stranger who says nothing would hold a socket for 2 minutes.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1),
     ("grpc.http2.max_ping_strikes", 0),
@@ -70,7 +73,10 @@ class Dialer:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.min_reconnect_backoff_ms", _milliseconds(max(connect_timeout, 2 if patient else 0.1))),
         ]
-        return module.insecure_channel(f"dns:///{address}", options)
+        if (credentials := self.access.credentials) is None:
+            return module.insecure_channel(f"dns:///{address}", options)
+        options.append(("grpc.ssl_target_name_override", MEMBER_NAME))
+        return module.secure_channel(f"dns:///{address}", credentials.for_channel(), options)
 
     def hello(self, address: str, timeout: float) -> Identity:
         """Asks who serves `address`."""
@@ -79,12 +85,14 @@ class Dialer:
             return Identity.FromString(call(b"", timeout=timeout, metadata=self.access.metadata))
 
     def explain(self, error: grpc.RpcError, task: str, address: str) -> Error:
-        """The error for a call that failed."""
+        """The error for a call that failed. It may block for a tenth of `failure_timeout`, out of the time to spare."""
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             shown = "the token is wrong" if self.access.token else "it needs a token"
             cure = "Pass the cluster's token as token=, or set FARHAND_TOKEN."
             return UnauthenticatedError(f"{task} ({address}) refused the call: {shown}. {cure}", task=task)
         detail = (error.details() or error.code().name).rpartition("last error: ")[2]
+        if problem := disagreement(detail, self.access.credentials, self.failure_timeout * 0.1):
+            return UnauthenticatedError(f"{task} ({address}) {problem}", task=task)
         return UnavailableError(f"{task} ({address}) cannot be reached: {detail}", task=task)
 
 

@@ -16,6 +16,8 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
+from farhand.cluster.access import Access
+from farhand.cluster.credentials import ENVIRONMENT_VARIABLE
 from farhand.cluster.device import parse_task
 from farhand.protos.errors import DeadlineExceededError, FailedPreconditionError, Failure, InternalError
 
@@ -140,8 +142,8 @@ class Launcher:
     That thread owns `_processes`. `_lock` keeps requests from following the last one.
     """
 
-    def __init__(self, token: str) -> None:
-        self._token = token
+    def __init__(self, access: Access) -> None:
+        self._access = access
         self._processes: list[WorkerProcess] = []
         self._requests: queue.SimpleQueue[tuple[Future[WorkerProcess], str, list[str]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -193,7 +195,9 @@ class Launcher:
         stop(self._processes)
 
     def _environment(self) -> dict[str, str]:
-        environment = {**os.environ, "FARHAND_TOKEN": self._token}
+        # Other users can read a process's arguments, but not its environment.
+        environment = {**os.environ, "FARHAND_TOKEN": self._access.token or ""}
+        environment[ENVIRONMENT_VARIABLE] = self._access.credentials.path if self._access.credentials else ""
         package = Path(__file__).parents[1]
         folder = str(package.parent)
         # This program may have found farhand beside its script, where a fresh interpreter would not look.

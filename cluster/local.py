@@ -11,7 +11,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from farhand.cluster.access import Access
 from farhand.cluster.cores import fair_share
+from farhand.cluster.credentials import Credentials, CredentialsPath
 from farhand.cluster.description import find_task
 from farhand.cluster.device import Device, parse_task, task_name
 from farhand.cluster.launcher import Launcher, WorkerProcess, stop
@@ -36,21 +38,25 @@ class LocalCluster:
 
     Each method returns once it has taken effect, and any thread may call it. The workers run until `close`, or until
     this process ends. The options are `threads` (by default, an equal share of the cores) and `memory_limit`.
+    With `credentials`, a file from `farhand keygen`, all traffic goes over mutual TLS.
     """
 
     # `_lock` orders the changes. `_workers` is replaced and never altered, so that readers need no lock.
 
-    def __init__(self, jobs: Mapping[str, int], **worker_options: Any) -> None:
+    def __init__(
+        self, jobs: Mapping[str, int], *, credentials: CredentialsPath | None = None, **worker_options: Any
+    ) -> None:
         self._next_index = _read_counts(jobs)
         self._options = _read_options(worker_options)
         self._token = secrets.token_hex(32)
+        self._access = Access(self._token, Credentials.resolve(credentials))
         self._owner = os.getpid()
         self._lock = threading.RLock()
         self._followers: list[Callable[[str, str], object]] = []
         self._workers: dict[str, WorkerProcess] = {}
         self._closed = False
         tasks = [task_name(job, index) for job, count in self._next_index.items() for index in range(count)]
-        self._launcher = Launcher(self._token)
+        self._launcher = Launcher(self._access)
         atexit.register(self.close)
         try:
             self._workers = self._launcher.start(dict.fromkeys(tasks, self._arguments(_ANY_PORT, len(tasks))))
@@ -67,6 +73,11 @@ class LocalCluster:
     def token(self) -> str:
         """The secret that the workers ask of every caller."""
         return self._token
+
+    @property
+    def credentials(self) -> str | None:
+        """The path of the workers' TLS credentials, if they have any."""
+        return self._access.credentials.path if self._access.credentials else None
 
     def address(self, task: str | Device) -> str:
         """The task's host:port."""
@@ -150,6 +161,13 @@ class LocalCluster:
 
     def __repr__(self) -> str:
         return f"<LocalCluster {self.spec.to_dict()}{', closed' if self._closed else ''}>"
+
+    def _access_with(self, token: str | None, credentials: CredentialsPath | None) -> Access:
+        """What a context shows: the arguments, or else what the workers were given, whatever the environment says."""
+        return Access(
+            self._token if token is None else Access.checked_token(token),
+            self._access.credentials if credentials is None else Credentials.load(credentials),
+        )
 
     def _follow(self, callback: Callable[[str, str], object]) -> None:
         """Has `callback(method_name, task)` called after each change but a pause, once `spec` shows it.
@@ -236,7 +254,8 @@ def _read_options(options: dict[str, Any]) -> dict[str, list[str]]:
     arguments = {}
     for name, value in options.items():
         if name not in _OPTIONS:
-            raise InvalidArgumentError(f"{name!r} is not a worker option. The options are: {', '.join(_OPTIONS)}.")
+            known = ", ".join(["credentials", *_OPTIONS])
+            raise InvalidArgumentError(f"{name!r} is not a worker option. The options are: {known}.")
         if value is not None:
             with located(name):
                 arguments[name] = _OPTIONS[name](value)

@@ -15,6 +15,7 @@ import grpc
 from farhand.cluster.access import Access
 from farhand.cluster.address import is_loopback, split_address
 from farhand.cluster.channels import SERVER_OPTIONS
+from farhand.cluster.credentials import CredentialsPath
 from farhand.cluster.description import Description, describe
 from farhand.cluster.sizes import parse_size
 from farhand.protos import errors, wire
@@ -31,8 +32,11 @@ _OP_GRACE = 0.5  # How long `stop` waits for a running op. Its thread is then le
 class Server:
     """Serves the task that `server_def` names.
 
-    It binds the host and port of that task's own address, or `bind` (`"host"` or `"host:port"`) if given. Off loopback
-    it needs `insecure=True`. `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`.
+    It binds the host and port of that task's own address, or `bind` (`"host"` or `"host:port"`) if given. Every caller
+    must show `token` and `credentials` (a file from `farhand keygen`), where those are set. Off loopback it needs
+    credentials, or else `insecure=True`.
+
+    `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class Server:
         *,
         bind: str | None = None,
         token: str | None = None,
+        credentials: CredentialsPath | None = None,
         insecure: bool = False,
         memory_limit: int | str | None = None,
     ) -> None:
@@ -52,14 +57,14 @@ class Server:
             raise errors.InvalidArgumentError(f"{name} is not in the cluster, which has {', '.join(description.tasks)}")
         self._name = name
         self._filters = [str(device) for device in description.filters.get(name, ())]
-        self._access = Access.resolve(token, description.token)
+        self._access = Access.resolve(token, description.token, credentials)
         self._limit = None if memory_limit is None else parse_size(memory_limit)
         host, port = split_address(description.tasks[name])
         self._host, self._port = _overridden(host, description.port or port, bind)
-        if not is_loopback(self._host) and not insecure:
+        if not (is_loopback(self._host) or self._access.credentials or insecure):
             raise errors.FailedPreconditionError(
                 f"{name} would listen on {self.address}, where other machines can reach it, without encryption. "
-                "Pass --insecure if you trust the network"
+                "Pass --credentials with a file from 'farhand keygen FILE', or --insecure if you trust the network"
             )
         self._lock = threading.RLock()  # Guards `_serving`.
         self._serving: tuple[grpc.aio.Server, Service] | None = None
@@ -149,13 +154,35 @@ class Server:
             device_filters=self._filters,
         )
         service = Service(Task(self._name, Memory(self._limit)), identity, self._access)
-        server = grpc.aio.server(handlers=[service.handler()], options=SERVER_OPTIONS)
+        server = grpc.aio.server(handlers=[_Gate(self._access), service.handler()], options=SERVER_OPTIONS)
         try:
-            self._port = server.add_insecure_port(self.address)
+            if (credentials := self._access.credentials) is None:
+                self._port = server.add_insecure_port(self.address)
+            else:
+                self._port = server.add_secure_port(self.address, credentials.for_server())
         except RuntimeError:
             raise self._taken() from None
         await server.start()
         return server, service
+
+
+class _Gate(grpc.GenericRpcHandler):
+    """Takes every call that lacks the token, whatever its method, and refuses it on its headers alone.
+
+    It answers as a stream because gRPC reads a unary method's whole request before it runs the handler.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler[Any, Any] | None:
+        if self._access.admits(handler_call_details.invocation_metadata or ()):
+            return None
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: Any, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
 async def _shut_down(server: grpc.aio.Server, service: Service) -> list[threading.Thread]:

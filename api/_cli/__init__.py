@@ -14,6 +14,7 @@ from typing import NoReturn
 
 _COMMANDS = {
     "demo": "Run a short real job on a local cluster that loses a worker on the way.",
+    "keygen": "Make a cluster's TLS credentials.",
     "up": "Run a local cluster in the foreground and write its cluster file.",
     "worker": "Serve one task of a cluster.",
 }

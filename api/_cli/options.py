@@ -8,6 +8,9 @@ import argparse
 def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_positive, metavar="N", help="threads in a worker's BLAS pool")
     parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
+    parser.add_argument(
+        "--credentials", metavar="FILE", help="use mutual TLS, with a file from keygen (or set FARHAND_CREDENTIALS)"
+    )
 
 
 def _positive(text: str) -> int:

@@ -41,13 +41,16 @@ def run(args: argparse.Namespace) -> int:
     token_file = out.with_name(f"{out.name}.token")
     with (
         contextlib.closing(StopSignal()) as stop_signal,
-        LocalCluster(jobs, threads=args.threads, memory_limit=args.memory_limit) as cluster,
+        LocalCluster(
+            jobs, threads=args.threads, memory_limit=args.memory_limit, credentials=args.credentials
+        ) as cluster,
         _published(token_file, cluster.token + "\n"),
         _published(out, _cluster_file(cluster.spec, token_file.name, toml=out.suffix.lower() == ".toml")),
     ):
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal should change nothing.
             signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-        print(f"The cluster is ready: farhand.connect({str(out)!r}) reaches it, and Ctrl-C stops it.", flush=True)
+        tls = "" if cluster.credentials is None else f", credentials={cluster.credentials!r}"
+        print(f"The cluster is ready: farhand.connect({str(out)!r}{tls}) reaches it, and Ctrl-C stops it.", flush=True)
         reported: set[str] = set()
         while not stop_signal.wait(0.5):
             for task, status in cluster._ended().items():

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bind", metavar="HOST[:PORT]", help="listen here instead of at this task's own address")
     add_worker_options(parser)
     parser.add_argument("--token-file", metavar="FILE", help="the token that callers must give (or set FARHAND_TOKEN)")
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback although traffic is in clear")
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without credentials, in clear")
     # LocalCluster's: the process to end with, and the pipe on which to report how the start went.
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
@@ -84,7 +84,12 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
     from farhand.worker.server import Server
 
     server = Server(
-        description, bind=args.bind, token=token or description.token, insecure=args.insecure, memory_limit=memory_limit
+        description,
+        bind=args.bind,
+        token=token or description.token,
+        credentials=args.credentials,
+        insecure=args.insecure,
+        memory_limit=memory_limit,
     )
     server.start()
     return server, str(description.own_task)
