@@ -448,7 +448,7 @@ def test_a_full_worker_refuses_one_more_context_until_another_leaves():
             finally:
                 stream.cancel()
                 commands.put(None)
-        with fh.connect(cluster), pytest.raises(Exhausted, match="already serves 1,?024 contexts"):
+        with fh.connect(cluster), pytest.raises(Exhausted, match=r"already serves 1,?024 contexts"):
             fh.connect(cluster, timeout=600)
         assert (kept @ kept).numpy().tolist() == MM
         with fh.connect(cluster):
