@@ -15,6 +15,7 @@ from farhand.client import local, reading, scope
 from farhand.client.membership import Membership
 from farhand.client.placement import POLICIES
 from farhand.client.session import LOST, Session
+from farhand.client.signatures import MAX_ATTRIBUTE_BYTES
 from farhand.client.value import CLIENT, Place, next_id
 from farhand.client.waiting import Future, deadline_in, seconds, wait_for, wait_on
 from farhand.cluster.access import Access
@@ -23,8 +24,15 @@ from farhand.cluster.credentials import CredentialsPath
 from farhand.cluster.description import Description, Source, describe
 from farhand.cluster.device import Device
 from farhand.cluster.local import LocalCluster
-from farhand.protos import ServerDef, wire
-from farhand.protos.errors import Error, FailedPreconditionError, Failure, InvalidArgumentError, TaskLostError
+from farhand.protos import ServerDef, encoding, wire
+from farhand.protos.errors import (
+    Error,
+    FailedPreconditionError,
+    Failure,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TaskLostError,
+)
 
 _log = logging.getLogger("farhand.client")
 _EXIT_WAIT = 1.5  # For queued variable updates, when a program ends without closing its context.
@@ -179,6 +187,8 @@ class Context:
         names = ("",) if containers is None else (containers,) if isinstance(containers, str) else tuple(containers)
         if not all(isinstance(name, str) for name in names):
             raise InvalidArgumentError(f"containers must be names, not {containers!r}")
+        if len(encoding.pack(names)) > MAX_ATTRIBUTE_BYTES:
+            raise ResourceExhaustedError(f"the containers' names pass the limit of {MAX_ATTRIBUTE_BYTES:,} bytes")
         for link in inside.links.values():
             if not link.session.up:
                 link.revive()

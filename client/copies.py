@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from farhand.client import local
 from farhand.client.sender import Payload
-from farhand.client.session import LOST, Session
+from farhand.client.session import LOST, MAX_QUEUED_BYTES, Session
 from farhand.client.value import Place, Role, Value
-from farhand.client.waiting import Future
+from farhand.client.waiting import Future, wait_on
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Failure
 
@@ -66,7 +66,7 @@ def transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     assert source is not None and target is not None
     source.context.topology.check_filters(values[0].place, place)
     source.wait_for_room()
-    target.wait_for_room()
+    target.wait_for_room(for_bytes=True)
     # The source keeps the parcel until this pin dies: when the receive has run or was dropped, or never got queued.
     pin = source.new_value(values[0].place, None, "copy", site)
     copies = [_new_copy(value, place, target, site) for value in values]
@@ -74,7 +74,9 @@ def transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     source.put((wire.SEND, (pin.id, [value.id for value in values], target.serial), None))
     source.issued = pin.id
     source.context.unflushed.add(source)
-    target.add(wire.RECEIVE, (site, [copy.id for copy in copies], source.serial, pin.id, target.failed_copies), pin)
+    target.bytes_issued = mark = target.bytes_issued + sum(value.meta.nbytes for value in values if value.meta)
+    receipt = site, [copy.id for copy in copies], source.serial, pin.id, target.failed_copies
+    target.add(wire.RECEIVE, receipt, Payload(pin, mark))
     target.issued = pin.id
     return copies
 
@@ -105,7 +107,10 @@ def _upload(value: Value, place: Place, session: Session, site: int) -> Value:
 
 def _download(value: Value, place: Place, session: Session, site: int) -> Value:
     session.wait_for_room()
-    arrival = _Arrival(session, site)
+    arrival = _Arrival(session, site, value.meta.nbytes if value.meta else 0)
+    if arrival.nbytes > wire.INLINE_BYTES:  # The worker pins it until it has been pulled.
+        ahead = [future for future in session.requests.copy().values() if type(future) is _Arrival]
+        wait_on(ahead, lambda: sum(future.nbytes for future in ahead if not future.done) <= MAX_QUEUED_BYTES, None)
     session.request(wire.FETCH, value.id, future=arrival)
     session.context.downloads.add(arrival)
     session.context.flush()
@@ -118,11 +123,11 @@ def _download(value: Value, place: Place, session: Session, site: int) -> Value:
 class _Arrival(Future):
     """A copy to the client, which is poisoned like any other if its source is lost first."""
 
-    __slots__ = ("__weakref__", "_session", "_site")
+    __slots__ = ("__weakref__", "_session", "_site", "nbytes")
 
-    def __init__(self, session: Session, site: int) -> None:
+    def __init__(self, session: Session, site: int, nbytes: int) -> None:
         super().__init__(session.task)
-        self._session, self._site = session, site
+        self._session, self._site, self.nbytes = session, site, nbytes
 
     def set(self, answer: object) -> None:
         if answer is LOST:

@@ -23,9 +23,9 @@ _NAP = 0.001
 
 
 class Payload(NamedTuple):
-    """Host data on its way up. `mark` is the session's `bytes_issued` with it counted."""
+    """Data on its way in: a host array, or a peer's pin. `mark` is the session's `bytes_issued` with it counted."""
 
-    array: NDArray[Any]
+    source: Any
     mark: int
 
 
@@ -208,7 +208,7 @@ class Sender:
                 slot = slots.get(entry[0])
                 if slot is None:
                     slot = self._define(entry[0], body)
-                    size += len(entry[0].definition[1])
+                    size += entry[0].size
                     if size > wire.BATCH_BYTES:
                         body += (slot, entry[1])
                         break
@@ -218,22 +218,24 @@ class Sender:
                 body += (code, item)
                 if code == wire.UPLOAD:
                     self._end_of_upload = _Batch(encoding.pack([]), mark=held.mark)
-                    self._chunks = itertools.chain(map(_Batch, encoding.pieces(held.array)), [self._end_of_upload])
+                    self._chunks = itertools.chain(map(_Batch, encoding.pieces(held.source)), [self._end_of_upload])
                     break
-                if code == wire.PUT and held is not None:
-                    batch.mark, size = max(batch.mark, held.mark), size + held.array.nbytes
-                    if size > wire.BATCH_BYTES:
+                if held is not None:
+                    batch.mark = max(batch.mark, held.mark)
+                    if code == wire.RECEIVE:
+                        batch.held.append(held)
+                    elif (size := size + held.source.nbytes) > wire.BATCH_BYTES:
                         break
-                elif held is not None:
-                    batch.held.append(held)
         if not body:
             return None
         batch.body = encoding.pack(body, exact=False)
         return batch
 
     def _define(self, call: Call, body: list[Any]) -> int:
-        if len(self._slots) >= wire.CALL_SLOTS:
-            self._slots.clear()
-        slot = self._slots[call] = len(self._slots)
+        slot = wire.CALL_SLOTS - 1  # Wide calls take turns in this one, so that neither end keeps them.
+        if not call.wide:
+            if len(self._slots) >= slot:
+                self._slots.clear()
+            slot = self._slots[call] = len(self._slots)
         body += (wire.DEFINE, (slot, *call.definition))
         return slot

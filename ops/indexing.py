@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from farhand.ops.base import REGISTRY, Meta, Result, Shape, define, meta
-from farhand.ops.rules import Input, check_fits, on_arrays, shape_of, stretches
+from farhand.ops.rules import Input, broadcast, check_fits, on_arrays, shape_of, stretches
 
 ARRAY = "array"
 KeyPart = int | str | EllipsisType | tuple[int | None, int | None, int | None] | None
@@ -83,7 +83,7 @@ def _gathered_shape(shape: Shape, key: Key, arrays: Sequence[Meta]) -> Shape | N
     if any(array.dtype.kind == "b" for array in arrays):
         return None
     try:
-        picked = np.broadcast_shapes(*(array.shape for array in arrays))
+        picked = broadcast("index", *(array.shape for array in arrays))
     except ValueError:
         raise IndexError(f"index arrays of shapes {[a.shape for a in arrays]} cannot be broadcast together") from None
     places = [position for position, part in enumerate(parts) if isinstance(part, Meta | int)]

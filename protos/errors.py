@@ -108,6 +108,7 @@ class StaleHandleError(TaskLostError):
     code = StatusCode.ABORTED
 
 
+_MAX_MESSAGE = 8000  # One failure may stand in for every value of a batch, and the batch must still fit a message.
 _CLASSES: list[type[Error]] = [Error, *Error.__subclasses__(), *TaskLostError.__subclasses__()]
 _KINDS = {kind.__name__: kind for kind in _CLASSES}
 
@@ -154,6 +155,8 @@ class Failure(NamedTuple):
         else:
             kind = "UnimplementedError" if isinstance(error, NotImplementedError) else "InternalError"
             message = f"{type(error).__name__}: {message}"
+        if len(message) > _MAX_MESSAGE:
+            message = f"{message[: _MAX_MESSAGE // 2]} [...] {message[-_MAX_MESSAGE // 2 :]}"
         return cls(kind, message, task, builtin, op, site)
 
     def error(self, message: str | None = None) -> Error:

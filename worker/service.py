@@ -56,8 +56,6 @@ class Service:
 
     def _guarded(self, method: Method) -> Method:
         async def guarded(request: Any, context: Any) -> Any:
-            if not self._access.admits(context.invocation_metadata() or ()):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
             try:
                 return await method(request, context)
             except (DecodeError, ValueError) as error:

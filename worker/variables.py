@@ -6,6 +6,7 @@ what was read never changes.
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ import numpy as np
 
 from farhand.ops import indexing
 from farhand.ops.base import REGISTRY, Meta, Result, define, meta
+from farhand.ops.rules import stretches
 from farhand.protos.errors import FailedInputError, FailedPreconditionError, Failure, InvalidArgumentError
 from farhand.worker.task import Task
 
@@ -134,6 +136,7 @@ def _updating(change: Callable[..., Any]) -> Callable[..., None]:
 def _assign(owner: Owner, handle: Handle, value: Any) -> None:
     cell, xp = handle.cell, owner.task.xp
     if getattr(value, "dtype", None) is not cell.dtype or isinstance(value, np.generic) or value.shape != cell.shape:
+        owner.task.memory.check(math.prod(cell.shape) * cell.dtype.itemsize)
         value = xp.asarray(xp.broadcast_to(xp.asarray(value, dtype=cell.dtype), cell.shape), copy=True)
     with cell.lock:
         cell.check()
@@ -153,7 +156,7 @@ def _scatter_add(xp: Any, array: Any, rows: Any, values: Any) -> None:
 
 
 def _fits(shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> list[Result]:
-    if isinstance(value, Meta) and (value.ndim > len(shape) or np.broadcast_shapes(shape, value.shape) != shape):
+    if isinstance(value, Meta) and not stretches(value.shape, shape):
         raise ValueError(f"a value of shape {value.shape} cannot be broadcast to the shape to update, {shape}")
     given = value.dtype if isinstance(value, Meta | np.generic) else np.result_type(dtype, value)
     if not np.can_cast(given, dtype, "same_kind"):
