@@ -1,4 +1,7 @@
-"""A TCP relay that fails on demand."""
+"""A TCP relay that fails on demand.
+
+The pytest plugin brings this module into every test run, so whatever loads NumPy or protobuf is imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,8 @@ import contextlib
 import math
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Self
-
-from farhand.cluster.address import split_address
-from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError
 
 _READ_BYTES = 1 << 18
 _READS_IN_FLIGHT = 64
@@ -20,10 +20,13 @@ _READS_IN_FLIGHT = 64
 class FaultProxy:
     """A relay to `address`, on a free loopback port. Give a context the relay's `.address` in place of the task's.
 
-    Each method returns once it has taken effect. The relay's own thread owns every field.
+    Each method returns once it has taken effect, and any thread may call it. `_lock` guards `_closed`, so that no call
+    waits on a loop that has ended. The relay's own thread owns every other field.
     """
 
     def __init__(self, address: str) -> None:
+        from farhand.cluster.address import split_address
+
         self._target = split_address(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
@@ -33,14 +36,14 @@ class FaultProxy:
         self._flowing.set()
         self._delay = 0.0
         self._loop = asyncio.new_event_loop()
+        self._lock = threading.Lock()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="farhand-proxy", daemon=True)
         self._thread.start()
 
     def cut(self) -> None:
         """Drops the open connections, with whatever was on its way. New ones are accepted."""
-        self._check_open()
-        asyncio.run_coroutine_threadsafe(self._cut(), self._loop).result()
+        self._call(self._cut)
 
     def blackhole(self) -> None:
         """Lets nothing through, on old connections or new, until `heal`."""
@@ -48,7 +51,9 @@ class FaultProxy:
 
     def delay(self, seconds: float) -> None:
         """Holds all bytes for this long, in each direction, until `heal`."""
-        if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
+        from farhand.protos.errors import InvalidArgumentError
+
+        if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
             raise InvalidArgumentError(f"a delay must be a number of seconds, not {seconds!r}")
         self._do(lambda: setattr(self, "_delay", seconds))
 
@@ -58,10 +63,12 @@ class FaultProxy:
         self._do(self._flowing.set)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join()
+        """Drops the open connections and frees the port."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
 
     def __enter__(self) -> Self:
         return self
@@ -72,16 +79,19 @@ class FaultProxy:
     def __repr__(self) -> str:
         return f"<FaultProxy {self.address} to {self._target[0]}:{self._target[1]}>"
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise FailedPreconditionError("the proxy has been closed")
+    def _call(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        from farhand.protos.errors import FailedPreconditionError
+
+        with self._lock:
+            if self._closed:
+                raise FailedPreconditionError("the proxy has been closed")
+            asyncio.run_coroutine_threadsafe(work(), self._loop).result()
 
     def _do(self, change: Callable[[], None]) -> None:
         async def run() -> None:
             change()
 
-        self._check_open()
-        asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+        self._call(run)
 
     def _run(self) -> None:
         with self._listener, contextlib.closing(self._loop):
@@ -92,6 +102,7 @@ class FaultProxy:
             self._loop.run_until_complete(self._loop.shutdown_default_executor())
 
     async def _cut(self) -> None:
+        self._accept()  # To its caller, a connection that waits in the backlog is open too.
         relays = list(self._relays)
         for relay in relays:
             relay.cancel()
@@ -99,11 +110,14 @@ class FaultProxy:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            near = self._listener.accept()[0]
-            relay = self._loop.create_task(self._relay(near))
-            self._relays.add(relay)
-            relay.add_done_callback(self._relays.discard)
-            relay.add_done_callback(lambda _: near.close())
+            while True:
+                self._start_relay(self._listener.accept()[0])
+
+    def _start_relay(self, near: socket.socket) -> None:
+        relay = self._loop.create_task(self._relay(near))
+        self._relays.add(relay)
+        relay.add_done_callback(self._relays.discard)
+        relay.add_done_callback(lambda _: near.close())
 
     async def _relay(self, near: socket.socket) -> None:
         with contextlib.suppress(OSError, ExceptionGroup):
@@ -149,4 +163,7 @@ class FaultProxy:
             await self._flowing.wait()
             if not data:
                 raise ConnectionResetError  # Ends the other direction too.
-            await self._loop.sock_sendall(sink, data)
+            await self._pass_on(sink, data)
+
+    async def _pass_on(self, sink: socket.socket, data: bytes) -> None:
+        await self._loop.sock_sendall(sink, data)
