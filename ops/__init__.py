@@ -1,6 +1,16 @@
 """What each op means: its kernel, result rule and gradient. Private, and free of I/O."""
 
 # Importing a chapter registers its ops, and a worker must know them all.
-from farhand.ops import creation, display, dtypes, elementwise, indexing, linalg, manipulation, reductions
+from farhand.ops import creation, display, dtypes, elementwise, indexing, linalg, manipulation, reductions, searching
 
-__all__ = ["creation", "display", "dtypes", "elementwise", "indexing", "linalg", "manipulation", "reductions"]
+__all__ = [
+    "creation",
+    "display",
+    "dtypes",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "manipulation",
+    "reductions",
+    "searching",
+]

@@ -154,4 +154,5 @@ def _assign_rule(root: Meta, value: Input, *arrays: Meta, path: Path, key: Key) 
 index = on_arrays("index", _index, _index_rule, view=True)
 element = on_arrays("element", _index, _index_rule, at_home=True)
 gather = on_arrays("gather", _gather, _gather_rule, at_home=True)
+take = on_arrays("take", _gather, _gather_rule)  # A function, so it is placed as other functions are.
 assign = define("assign", _assign, _assign_rule, in_place=True)

@@ -111,6 +111,21 @@ def _stack_rule(*arrays: Meta, axis: int) -> Result:
     return (*first[:axis], len(arrays), *first[axis:]), dtype
 
 
+def _repeat(xp: Any, x: Any, counts: Any, *, axis: int, total: int | None) -> Any:
+    if getattr(counts, "dtype", None) == xp.uint64:  # NumPy refuses to narrow these by itself.
+        counts = xp.astype(counts, xp.int64)
+    return xp.repeat(x, counts, axis=axis)
+
+
+def _repeat_rule(x: Meta, counts: Meta, *, axis: int, total: int | None) -> Result:
+    """`total` is the new length of the axis, if the client knows it."""
+    if counts.dtype.kind not in "biu":
+        raise TypeError(f"repeat needs integer counts, not {counts.dtype}")
+    if counts.shape not in ((), (1,), (x.shape[axis],)):
+        raise ValueError(f"repeat: counts of shape {counts.shape} do not fit axis {axis} of shape {x.shape}")
+    return None if total is None else new_shape((*x.shape[:axis], total, *x.shape[axis + 1 :])), x.dtype
+
+
 reshape = on_arrays("reshape", lambda xp, x, *, shape: xp.reshape(x, shape), _reshape_rule, view=True)
 permute_dims = on_arrays("permute_dims", _permute_dims, _permute_dims_rule, view=True)
 matrix_transpose = on_arrays("matrix_transpose", None, _matrix_transpose_rule, view=True)
@@ -121,3 +136,4 @@ flip = on_arrays("flip", _flip, _flip_rule, view=True)
 broadcast_to = on_arrays("broadcast_to", None, _broadcast_to_rule, view=True)
 concat = on_arrays("concat", lambda xp, *arrays, axis: xp.concat(arrays, axis=axis), _concat_rule)
 stack = on_arrays("stack", lambda xp, *arrays, axis: xp.stack(arrays, axis=axis), _stack_rule)
+repeat = on_arrays("repeat", _repeat, _repeat_rule)

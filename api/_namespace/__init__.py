@@ -18,6 +18,8 @@ from farhand._namespace.creation import (
     zeros,
     zeros_like,
 )
+from farhand._namespace.differences import diff
+from farhand._namespace.dlpack import from_dlpack
 from farhand._namespace.dtypes import (
     astype,
     bool,
@@ -110,7 +112,10 @@ from farhand._namespace.elementwise import (
     trunc,
     where,
 )
-from farhand._namespace.linear_algebra import matmul, matrix_transpose
+from farhand._namespace.extending import pad, repeat, roll, tile
+from farhand._namespace.indexing import take, take_along_axis
+from farhand._namespace.inspection import __array_api_version__, __array_namespace_info__
+from farhand._namespace.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from farhand._namespace.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
@@ -141,8 +146,12 @@ from farhand._namespace.reductions import (
     sum,
     var,
 )
+from farhand._namespace.searching import argsort, nonzero, searchsorted, sort
+from farhand._namespace.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 
 __all__ = [
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -152,6 +161,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -182,6 +192,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "diff",
     "divide",
     "e",
     "empty",
@@ -198,6 +209,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
@@ -212,6 +224,7 @@ __all__ = [
     "int64",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "less",
@@ -240,9 +253,11 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
@@ -251,13 +266,17 @@ __all__ = [
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
+    "searchsorted",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
@@ -265,8 +284,12 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
     "tril",
     "triu",
     "trunc",
@@ -274,8 +297,13 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

@@ -9,7 +9,10 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from farhand.client.dispatch import adopt
+from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
+from farhand.client.variable import Variable
 from farhand.cluster.device import Device, matches
 from farhand.ops.base import DType
 
@@ -45,3 +48,18 @@ def as_dtype(dtype: DTypeLike | None, default: Any = np.float64) -> DType:
 def stays(x: Tensor, device: DeviceLike | None) -> bool:
     """Whether `device=` leaves `x` where it is."""
     return device is None or matches(Device(device), x.device)
+
+
+def as_tensors(*operands: Operand) -> list[Tensor]:
+    """The operands of a function that is composed of several ops.
+
+    Each variable is read once, so that all of the ops see one value. Host data follows the first tensor.
+    """
+    given = [x.read() if isinstance(x, Variable) else x for x in operands]
+    device = next((x.device for x in given if isinstance(x, Tensor)), None)
+    return [x if isinstance(x, Tensor) else adopt(x, device=device) for x in given]
+
+
+def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
+    """The key that slices one axis, which is counted from the front."""
+    return (*[slice(None)] * axis, slice(start, stop))
