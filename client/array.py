@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from numpy.typing import NDArray
 
 from farhand.client import copies, dispatch, display, reading
-from farhand.client.operators import Operators
+from farhand.client.methods import Methods
 from farhand.client.value import Value
 from farhand.client.waiting import deadline_in
 from farhand.cluster.device import Device
@@ -17,6 +17,8 @@ from farhand.ops.base import DType, Meta, Shape, identity
 
 if TYPE_CHECKING:
     from farhand.client.tensor import Tensor
+
+DLPACK_CPU = (1, 0)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class DebugInfo:
     """The other devices that hold a remembered copy. They keep it until the original is dropped."""
 
 
-class Array(Operators):
+class Array(Methods):
     @abstractmethod
     def _operand(self) -> Value:
         """The present content."""
@@ -100,6 +102,28 @@ class Array(Operators):
             raise ValueError("copy=False cannot be met: a NumPy array never shares memory with a tensor")
         array = self.numpy()
         return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Fetches the value and exports that copy, since DLPack can only point into this process's memory."""
+        if stream is not None:
+            raise ValueError("farhand has no streams to choose from, so stream must be None")
+        if copy is False:
+            raise BufferError("copy=False cannot be met: another library's array never shares memory with a tensor")
+        if dl_device is not None and tuple(dl_device) != DLPACK_CPU:
+            raise BufferError(f"a tensor is exported only to the CPU, {DLPACK_CPU}, and not to device {dl_device}")
+        return self.__array__().__dlpack__(max_version=max_version, copy=copy)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        """Where `__dlpack__` puts its copy."""
+        return DLPACK_CPU
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)

@@ -8,7 +8,7 @@ from weakref import ref
 
 import numpy as np
 
-from farhand.client import copies, local, placement, reading, scope, signatures, sites
+from farhand.client import copies, local, nesting, placement, reading, scope, signatures, sites
 from farhand.client.array import Array
 from farhand.client.signatures import Signature, cached, freeze
 from farhand.client.tensor import Tensor
@@ -91,6 +91,8 @@ def apply_many(op: Op, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
 
 def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -> Tensor:
     """A tensor with a copy of host data."""
+    if nesting.holds_tensors(data):
+        return nesting.stacked(data, dtype, device)
     where = None if device is None else Device(device)
     return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0])
 
@@ -106,7 +108,7 @@ def as_operand(operand: Any) -> Any:
     if isinstance(operand, int | float | complex):
         plain: Any = next(kind for kind in (int, float, complex) if isinstance(operand, kind))
         return plain(operand)
-    return host_value(operand)
+    return nesting.stacked(operand)._operand() if nesting.holds_tensors(operand) else host_value(operand)
 
 
 def host_value(data: Any, dtype: Any = None) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from farhand.client import nesting
 from farhand.ops.indexing import ARRAY, Key, KeyPart
 
 
@@ -23,7 +24,7 @@ def _part(part: Any, arrays: list[Any]) -> KeyPart:
     if isinstance(part, slice):
         return _bound(part.start), _bound(part.stop), _bound(part.step)
     if isinstance(part, list | tuple | range | bool | np.bool):
-        part = np.asarray(part)
+        part = nesting.as_array(part)
         part = part if part.size else part.astype(int)
     if hasattr(part, "dtype") and not isinstance(part, np.integer):
         if part.dtype.kind not in "biu":

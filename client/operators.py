@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import importlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import numpy as np
 
-from farhand.client import dispatch
+from farhand.client import dispatch, interop, nesting
 from farhand.client.indexing import parse_key
+from farhand.cluster.device import Device
 from farhand.ops import elementwise, indexing, linalg, manipulation, reductions
 from farhand.ops.base import DType, Op, Scalar, Shape
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 Operand: TypeAlias = Union["Operators", Scalar, np.ndarray[Any, Any], list[Any], tuple[Any, ...]]
 
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_UFUNCS = {**elementwise.UFUNCS, np.matmul: linalg.matmul}
 
 _M = TypeVar("_M", bound="Mutation")
 
@@ -71,6 +71,10 @@ class Operators:
     @property
     @abstractmethod
     def dtype(self) -> DType: ...
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
 
     @abstractmethod
     def item(self) -> Any: ...
@@ -172,6 +176,9 @@ class Operators:
     def __index__(self) -> int:
         return int(self._scalar("an index", "iu"))
 
+    def __round__(self, ndigits: int | None = None, /) -> Any:
+        return round(self._scalar("a rounded number", "biuf"), ndigits)
+
     def _scalar(self, wanted: str, kinds: str) -> Any:
         if self.shape:
             raise TypeError(f"only a 0-d tensor converts to {wanted}, but this one has shape {self.shape}")
@@ -188,17 +195,15 @@ class Operators:
         """Runs a ufunc as the matching op. NumPy's own operators arrive here too, so its operands follow the tensor."""
         if not all(isinstance(x, _OPERANDS) for x in inputs):
             return NotImplemented
-        if method == "__call__" and not options:
-            if ufunc in _UFUNCS:
-                return dispatch.apply(_UFUNCS[ufunc], *inputs)
-            if ufunc is np.divmod:
-                return tuple(dispatch.apply(op, *inputs) for op in (elementwise.floor_divide, elementwise.remainder))
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if method == "__call__" and options:
-            name += f" with {', '.join(f'{option}=' for option in options)}"
-        raise TypeError(
-            f"the NumPy ufunc {name} does not run on tensors; use a farhand function, or fetch with .numpy() first"
-        )
+        return interop.call_ufunc(self.__array_namespace__(), ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Collection[type], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """Runs a NumPy function such as `np.sum` as farhand's."""
+        if not all(issubclass(kind, Operators | np.ndarray) for kind in types):
+            return NotImplemented
+        return interop.call_function(self.__array_namespace__(), function, arguments, options)
 
 
 class Mutation:
@@ -222,7 +227,7 @@ class Mutation:
         parts, arrays = parse_key(key)
         if isinstance(value, list | tuple):
             # Going through the default dtype would wrap integers that are out of range and round large ones.
-            value = np.asarray(value, dtype=self.dtype)
+            value = nesting.as_array(value, self.dtype)
         self._assign(indexing.assign, value, *arrays, key=parts)
 
     __iadd__ = _in_place(elementwise.add)

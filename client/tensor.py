@@ -15,7 +15,7 @@ import numpy as np
 
 from farhand.client import dispatch, sites
 from farhand.client.array import Array
-from farhand.client.operators import Mutation
+from farhand.client.operators import Mutation, Operand
 from farhand.client.value import Role, Value
 from farhand.ops import dtypes, indexing
 from farhand.ops.base import Op
@@ -170,6 +170,13 @@ class Tensor(Array, Mutation):
                 self._repoint(result._operand())
             else:
                 self._assign(indexing.assign, result, key=(...,))
+
+    def fill(self, value: Operand, /) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1) -> None:
+        """Sorts in place, as NumPy's method does. `fh.sort` gives a sorted copy."""
+        self[...] = self._call("sort", axis=axis)
 
     def __copy__(self) -> Tensor:
         return self.to_device(self.device)

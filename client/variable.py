@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.client import dispatch, reading, sites
+from farhand.client import dispatch, nesting, reading, sites
 from farhand.client.array import Array
 from farhand.client.indexing import parse_key
 from farhand.client.operators import Operand
@@ -45,6 +45,8 @@ class Variable(Array):
             raise InvalidArgumentError(
                 f"shared_name and container must be names, not {shared_name!r} and {container!r}"
             )
+        if nesting.holds_tensors(value):
+            value = nesting.stacked(value, device=device)
         initial = value._operand() if isinstance(value, Array) else dispatch.host_value(value)
         attrs = {"container": container, "name": shared_name}
         where = None if device is None else Device(device)
@@ -94,7 +96,7 @@ class Variable(Array):
     def __setitem__(self, key: Any, value: Operand, /) -> None:
         parts, arrays = parse_key(key)
         if isinstance(value, list | tuple):
-            value = np.asarray(value, dtype=self.dtype)
+            value = nesting.as_array(value, self.dtype)
         self._update(variables.set_items, value, *arrays, path=(), key=parts)
 
     def __iadd__(self, other: Operand, /) -> Variable:  # type: ignore[override]

@@ -99,7 +99,7 @@ def test_a_ufunc_runs_as_the_op_or_is_refused_by_name():
     for mistake, words in [
         (lambda: np.cbrt(x), "cbrt"),
         (lambda: np.add.reduce(x), "add.reduce"),
-        (lambda: operator.iadd(B.copy(), x), "add with out="),
+        (lambda: np.add(x, x, where=True), "add with where="),
     ]:
         with pytest.raises(TypeError, match=words):
             mistake()
