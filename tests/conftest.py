@@ -7,11 +7,16 @@ A worker costs about half a second to start, so take the cheapest fixture that w
 - `cluster` and `cluster_ctx`: the test's own workers, to add, remove, kill or restart.
 """
 
+import os
+
 import pytest
 
 import farhand as fh
 
 from support import LeakCheck
+
+# SciPy reads this once, when it is first imported, which any test module may do.
+os.environ["SCIPY_ARRAY_API"] = "1"
 
 
 @pytest.fixture(scope="module", autouse=True)
