@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from farhand.ops import corrections
 from farhand.ops.base import Op, Result, define
 from farhand.ops.rules import Input, broadcast, check_fits, probe, shape_of
 
@@ -13,14 +15,14 @@ UFUNCS: dict[np.ufunc, Op] = {}
 """The op that does the work of each NumPy ufunc."""
 
 
-def _elementwise(name: str) -> Op:
+def _elementwise(name: str, kernel: Callable[..., Any] | None = None) -> Op:
     function = getattr(np, name)
 
     def rule(*inputs: Input) -> Result:
         dtype = probe(name, function, *inputs)
         return broadcast(name, *map(shape_of, inputs)), dtype
 
-    op = define(name, None, rule)
+    op = define(name, kernel, rule)
     if isinstance(function, np.ufunc):
         UFUNCS[function] = op
     return op
@@ -39,7 +41,7 @@ conj = _elementwise("conj")
 cos = _elementwise("cos")
 cosh = _elementwise("cosh")
 exp = _elementwise("exp")
-expm1 = _elementwise("expm1")
+expm1 = _elementwise("expm1", corrections.expm1)
 floor = _elementwise("floor")
 imag = _elementwise("imag")
 isfinite = _elementwise("isfinite")
@@ -62,7 +64,7 @@ sinh = _elementwise("sinh")
 sqrt = _elementwise("sqrt")
 square = _elementwise("square")
 tan = _elementwise("tan")
-tanh = _elementwise("tanh")
+tanh = _elementwise("tanh", corrections.tanh)
 trunc = _elementwise("trunc")
 
 add = _elementwise("add")
@@ -75,7 +77,7 @@ bitwise_xor = _elementwise("bitwise_xor")
 copysign = _elementwise("copysign")
 divide = _elementwise("divide")
 equal = _elementwise("equal")
-floor_divide = _elementwise("floor_divide")
+floor_divide = _elementwise("floor_divide", corrections.floor_divide)
 greater = _elementwise("greater")
 greater_equal = _elementwise("greater_equal")
 hypot = _elementwise("hypot")

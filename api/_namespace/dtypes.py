@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -48,9 +50,36 @@ def can_cast(from_: DTypeLike | Operators, to: DTypeLike, /) -> builtins.bool:
     return np.can_cast(_dtype_if_array(from_), to)
 
 
-def finfo(type: DTypeLike | Operators, /) -> np.finfo[Any]:
-    """The limits of a floating-point dtype."""
-    return np.finfo(_dtype_if_array(type))
+@dataclass(frozen=True)
+class FloatInfo:
+    """The standard's fields, then NumPy's best-known ones. They are Python numbers, so they change no dtype."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+    tiny: float
+    smallest_subnormal: float
+    epsneg: float
+    resolution: float
+    precision: int
+    nmant: int
+    minexp: int
+    maxexp: int
+
+
+@functools.cache
+def _float_info(dtype: DType) -> FloatInfo:
+    info = np.finfo(dtype)
+    values = [getattr(info, field.name) for field in fields(FloatInfo)]
+    return FloatInfo(*[value.item() if isinstance(value, np.generic) else value for value in values])
+
+
+def finfo(type: DTypeLike | Operators, /) -> FloatInfo:
+    """The limits of a floating-point dtype, or of each part of a complex one."""
+    return _float_info(np.finfo(_dtype_if_array(type)).dtype)
 
 
 def iinfo(type: DTypeLike | Operators, /) -> np.iinfo[Any]:

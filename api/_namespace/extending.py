@@ -103,10 +103,11 @@ def pad(
         raise TypeError(f"pad: the widths must be integers, not {pad_width!r}")
     if np.any(widths < 0):
         raise ValueError(f"pad: the widths {pad_width!r} must not be negative")
+    widths = np.broadcast_to(widths, (x.ndim, 2))
     if not x.ndim:
         return reshape(x, (), copy=True)
     fills = np.broadcast_to(constant_values, (x.ndim, 2)).tolist()
-    for axis, (before, after) in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+    for axis, (before, after) in enumerate(widths.tolist()):
         if axis and not before and not after:
             continue
         length = x.shape[axis]

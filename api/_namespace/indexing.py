@@ -22,13 +22,13 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     if isinstance(indices, list | tuple) and not indices:
         indices = np.zeros(0, int)
     x, indices = as_tensors(x, indices)
+    if x.ndim != 1 and (axis is None or x.ndim == 0):
+        x = reshape(x, -1)
+    before = one_axis(0 if axis is None else operator.index(axis), x.ndim)
     if indices.dtype.kind not in "biu":
         raise TypeError(f"take needs integer indices, not {indices.dtype}")
     if indices.dtype.kind == "b":
         indices = astype(indices, np.int64)  # NumPy counts them as 0 and 1 here, and not as a mask.
-    if x.ndim != 1 and (axis is None or x.ndim == 0):
-        x = reshape(x, -1)
-    before = one_axis(0 if axis is None else operator.index(axis), x.ndim)
     return apply(ops.take, x, indices, key=(*[(None, None, None)] * before, ops.ARRAY))
 
 
