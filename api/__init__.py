@@ -11,6 +11,7 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from farhand import errors as errors
+    from farhand import fft as fft
     from farhand import linalg as linalg
     from farhand import protos as protos
     from farhand import testing as testing
@@ -26,7 +27,7 @@ if _typing.TYPE_CHECKING:
     from farhand.cluster.spec import ClusterSpec as ClusterSpec
     from farhand.worker.server import Server as Server
 
-_MODULES = ("errors", "linalg", "protos", "testing")
+_MODULES = ("errors", "fft", "linalg", "protos", "testing")
 _HOMES = {
     "ClusterSpec": "cluster.spec",
     "Context": "client.context",

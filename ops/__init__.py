@@ -1,13 +1,27 @@
 """What each op means: its kernel, result rule and gradient. Private, and free of I/O."""
 
 # Importing a chapter registers its ops, and a worker must know them all.
-from farhand.ops import creation, display, dtypes, elementwise, indexing, linalg, manipulation, reductions, searching
+from farhand.ops import (
+    creation,
+    display,
+    dtypes,
+    einsum,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    manipulation,
+    reductions,
+    searching,
+)
 
 __all__ = [
     "creation",
     "display",
     "dtypes",
+    "einsum",
     "elementwise",
+    "fft",
     "indexing",
     "linalg",
     "manipulation",

@@ -42,6 +42,7 @@ from farhand._namespace.dtypes import (
     uint32,
     uint64,
 )
+from farhand._namespace.einsum import einsum
 from farhand._namespace.elementwise import (
     abs,
     acos,
@@ -195,6 +196,7 @@ __all__ = [
     "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
