@@ -119,11 +119,14 @@ class Membership:
                 session.wake()
 
     def retired(self, session: Session) -> None:
+        with self._lock:
+            self._note_departure(session)
+        self.publish()
+
+    def _note_departure(self, session: Session) -> None:
         if session.has_updates and session.update_reported != session.updated:
             self.in_doubt.append(session)
-        with self._lock:
-            self._departed.append(_peer(session, True))
-        self.publish()
+        self._departed.append(_peer(session, True))
 
     def update(self, description: Description, timeout: float) -> None:
         """All or nothing. It needs an answer only from the tasks that it adds or moves."""
@@ -179,14 +182,16 @@ class Membership:
                 raise
             leaving = [link for task, link in self.links.items() if task not in kept]
             self._drain([link.session for link in leaving])
-            with self._lock:
-                self.links = {task: kept.get(task) or added[task] for task in wanted}
-                self._filters = description.filters
-            self.publish()
+            # They stay in the view until it says why they have gone, so that a copy that waits for one can name it.
             for link in leaving:
                 moved = f"has been replaced by the worker at {wanted.get(link.task)}"
                 link.close(gone=moved if link.task in wanted else "has been removed from the cluster")
-                self.retired(link.session)
+            with self._lock:
+                self.links = {task: kept.get(task) or added[task] for task in wanted}
+                self._filters = description.filters
+                for link in leaving:
+                    self._note_departure(link.session)
+            self.publish()
             _join(leaving)
 
     def _reach(self, links: list[Link], deadline: float, given_up: Callable[[], bool]) -> None:
