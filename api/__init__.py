@@ -14,6 +14,8 @@ if _typing.TYPE_CHECKING:
     from farhand import fft as fft
     from farhand import linalg as linalg
     from farhand import protos as protos
+    from farhand import random as random
+    from farhand import special as special
     from farhand import testing as testing
     from farhand._namespace import *  # noqa: F403
     from farhand.client.context import Context as Context
@@ -27,7 +29,7 @@ if _typing.TYPE_CHECKING:
     from farhand.cluster.spec import ClusterSpec as ClusterSpec
     from farhand.worker.server import Server as Server
 
-_MODULES = ("errors", "fft", "linalg", "protos", "testing")
+_MODULES = ("errors", "fft", "linalg", "protos", "random", "special", "testing")
 _HOMES = {
     "ClusterSpec": "cluster.spec",
     "Context": "client.context",

@@ -11,8 +11,10 @@ from farhand.ops import (
     indexing,
     linalg,
     manipulation,
+    random,
     reductions,
     searching,
+    special,
 )
 
 __all__ = [
@@ -25,6 +27,8 @@ __all__ = [
     "indexing",
     "linalg",
     "manipulation",
+    "random",
     "reductions",
     "searching",
+    "special",
 ]

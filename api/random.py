@@ -1,0 +1,136 @@
+"""Random numbers, drawn on the device that will hold them.
+
+A generator is a seed and a count of its draws, both kept on the client. A seed therefore gives the same numbers on any
+device, and a generator outlives any worker. They are not the numbers that NumPy's generator gives for that seed.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from farhand import _namespace as xp
+from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints
+from farhand.client import scope
+from farhand.client.array import Array
+from farhand.client.dispatch import apply_on
+from farhand.client.operators import Operand
+from farhand.client.tensor import Tensor
+from farhand.client.variable import Variable
+from farhand.cluster.device import Device
+from farhand.ops import elementwise
+from farhand.ops import random as ops
+from farhand.ops.base import Op
+from farhand.ops.rules import one_axis
+
+__all__ = ["Generator", "default_rng"]
+
+
+class Generator:
+    """A source of random tensors, which threads may share. Make one with `default_rng`."""
+
+    def __init__(self, seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> None:
+        self._device = None if device is None else Device(device)
+        self._set_state((_as_key(seed), 0))
+
+    def _next_counter(self) -> np.uint64:
+        # A range's iterator advances in one step of the interpreter, so no two threads get the same number.
+        return np.uint64(next(self._counters))
+
+    def _get_state(self) -> tuple[int, int]:
+        """The seed, and the counter of the next draw."""
+        return int(self._key), sys.maxsize - operator.length_hint(self._counters)
+
+    def _set_state(self, state: Sequence[int]) -> None:
+        seed, counter = state
+        self._key, self._counters = np.uint64(seed), iter(range(counter, sys.maxsize))
+
+    def _draw(self, op: Op, /, *parameters: Operand, **attrs: Any) -> Tensor:
+        return apply_on(self._device, op, self._key, self._next_counter(), *parameters, **attrs)
+
+    def _stretch(self, draw: Tensor, scale: Operand, shift: Operand) -> Tensor:
+        return apply_on(self._device, elementwise.add, apply_on(self._device, elementwise.multiply, draw, scale), shift)
+
+    def random(self, size: Ints | None = None, dtype: DTypeLike | None = None) -> Tensor:
+        """Floats from 0 up to but not including 1, as float64 or float32."""
+        return self._draw(ops.unit, size=_as_size(size), dtype=as_dtype(dtype))
+
+    def uniform(self, low: Operand = 0.0, high: Operand = 1.0, size: Ints | None = None) -> Tensor:
+        """Floats spread evenly from `low` to `high`. Without `size`, those two give the shape."""
+        if isinstance(low, int | float) and isinstance(high, int | float) and high < low:
+            raise ValueError(f"uniform: high must not be less than low, but they are {high} and {low}")
+        low, high = _as_float64(low), _as_float64(high)
+        draw = self._draw(ops.unit, low, high, size=_as_size(size), dtype=as_dtype(np.float64))
+        if isinstance(low, Array) or isinstance(high, Array):
+            return self._stretch(draw, apply_on(self._device, elementwise.subtract, high, low), low)
+        return self._stretch(draw, np.subtract(high, low), low)
+
+    def normal(self, loc: Operand = 0.0, scale: Operand = 1.0, size: Ints | None = None) -> Tensor:
+        """Normally distributed floats, with mean `loc` and standard deviation `scale`."""
+        if isinstance(scale, int | float) and scale < 0:
+            raise ValueError(f"normal: the scale must not be negative, but is {scale}")
+        loc, scale = _as_float64(loc), _as_float64(scale)
+        return self._stretch(self._draw(ops.standard_normal, loc, scale, size=_as_size(size)), scale, loc)
+
+    def integers(
+        self,
+        low: Operand,
+        high: Operand | None = None,
+        size: Ints | None = None,
+        dtype: DTypeLike | None = None,
+        endpoint: bool = False,
+    ) -> Tensor:
+        """Integers from `low` to `high`, or from 0 to `low`. The upper end is left out unless `endpoint` is true."""
+        low, high = (0, low) if high is None else (low, high)
+        wanted, shape = as_dtype(dtype, np.int64), _as_size(size)
+        if isinstance(low, int) and isinstance(high, int) and wanted.kind in "iu" and 0 not in (shape or ()):
+            limits, last = np.iinfo(wanted), high if endpoint else high - 1
+            if not limits.min <= low <= last <= limits.max:
+                raise ValueError(f"integers: the range from {low} to {high} is empty, or does not fit {wanted}")
+        return self._draw(ops.integers, low, high, size=shape, dtype=wanted, endpoint=bool(endpoint))
+
+    def permutation(self, x: Operand, axis: int = 0) -> Tensor:
+        """A copy of `x` shuffled along an axis. An integer stands for `arange(x)`."""
+        if isinstance(x, int | np.integer):
+            return self._draw(ops.permutation, n=max(int(x), 0))
+        source = x if isinstance(x, Tensor | Variable) else np.asarray(x)
+        axis = one_axis(operator.index(axis), source.ndim)
+        order = self._draw(ops.permutation, n=source.shape[axis], like=x if isinstance(x, Array) else None)
+        with scope.device(order.device):  # The generator's device outranks the caller's scope.
+            return xp.take(source, order, axis=axis)
+
+    def __repr__(self) -> str:
+        seed, draws = self._get_state()
+        return f"<Generator seed={seed} draws={draws} device={self._device}>"
+
+
+def default_rng(seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> Generator:
+    """A new generator, seeded by the operating system if `seed` is None.
+
+    It draws on `device`. Without one, each draw is placed as any other op is.
+    """
+    return Generator(seed, device)
+
+
+def _as_key(seed: int | Sequence[int] | None) -> int:
+    if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
+        return int(seed)
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+
+
+def _as_size(size: SupportsIndex | Sequence[SupportsIndex] | None) -> tuple[int, ...] | None:
+    return None if size is None else as_ints(size)
+
+
+def _as_float64(x: Operand) -> Any:
+    """A parameter that cannot overflow in `high - low`, nor change between the draw's check and its use."""
+    if isinstance(x, int | float):
+        return float(x)
+    if isinstance(x, Tensor | Variable):
+        return xp.asarray(x, dtype=xp.result_type(x.dtype, xp.float64))
+    return np.asarray(x).astype(np.float64, casting="same_kind")
