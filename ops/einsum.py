@@ -64,6 +64,8 @@ def _rule(*arrays: Meta, subscripts: str, optimize: bool | str) -> Result:
 
 def _kernel(xp: Any, *operands: Any, subscripts: str, optimize: bool | str) -> Any:
     arrays = [xp.asarray(x) for x in operands]
+    if any(x.size == 0 for x in arrays):  # NumPy lets a diagonal pair 0 with any length, and reads beyond the array.
+        _rule(*arrays, subscripts=subscripts, optimize=optimize)
     # Promoting pair by pair, as an optimized order would, can overflow early or end in another dtype.
     dtype = xp.result_type(*arrays)
     result = xp.einsum(subscripts, *[xp.astype(x, dtype, copy=False) for x in arrays], optimize=optimize)

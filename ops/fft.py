@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from farhand.ops.base import Meta, Op, Result
@@ -10,7 +13,13 @@ from farhand.ops.rules import on_arrays, one_axis, probe
 _NORMS = ("backward", "ortho", "forward")
 
 
-def _transform(name: str) -> Op:
+def _irfft(xp: Any, x: Any, *, n: int | None, axis: int, norm: str) -> Any:
+    if x.shape[axis] == 0:  # NumPy would read a first term from beyond the array, where it should pad with a zero.
+        x = xp.sum(x, axis=axis, dtype=x.dtype, keepdims=True)
+    return xp.fft.irfft(x, n=n, axis=axis, norm=norm)
+
+
+def _transform(name: str, kernel: Callable[..., Any] | None = None) -> Op:
     def rule(x: Meta, *, n: int | None, axis: int, norm: str) -> Result:
         shape, axis = list(x.shape), one_axis(axis, x.ndim)
         if n is None:
@@ -22,10 +31,10 @@ def _transform(name: str) -> Op:
         shape[axis] = n // 2 + 1 if name == "rfft" else n
         return tuple(shape), probe(name, lambda sample: getattr(np.fft, name)(sample, n=2), x)
 
-    return on_arrays(f"fft.{name}", None, rule)
+    return on_arrays(f"fft.{name}", kernel, rule)
 
 
 fft = _transform("fft")
 ifft = _transform("ifft")
 rfft = _transform("rfft")
-irfft = _transform("irfft")
+irfft = _transform("irfft", _irfft)
