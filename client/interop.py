@@ -86,12 +86,12 @@ _METHODS = (
 # These mean the same in both libraries. Where NumPy's take more, the rest is refused.
 _SAME = (
     "broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum einsum empty_like expand_dims full_like "
-    "imag isin linspace matrix_transpose meshgrid moveaxis ones_like pad real result_type tile unique_all "
+    "imag matrix_transpose meshgrid moveaxis ones_like pad real result_type tile unique_all "
     "unique_counts unique_inverse unique_values unstack zeros_like"
 )
 _SAME_LINALG = (
     "cholesky cross det diagonal eig eigh eigvals eigvalsh inv lstsq matmul matrix_norm matrix_power matrix_transpose "
-    "norm outer pinv qr slogdet solve svd svdvals tensordot trace vecdot vector_norm"
+    "outer pinv qr slogdet solve svd svdvals tensordot trace vecdot vector_norm"
 )
 _SAME_FFT = "fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftn"
 
@@ -127,7 +127,10 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
 
         @functools.wraps(unbound)
         def call(a: Any, /, *arguments: Any, **options: Any) -> Any:
-            return unbound(a if isinstance(a, operators.Operators) else xp.asarray(a), *arguments, **options)
+            if not isinstance(a, operators.Operators):
+                tensors = [x for x in (*arguments, *options.values()) if isinstance(x, operators.Operators)]
+                a = xp.asarray(a, device=tensors[0].device)
+            return unbound(a, *arguments, **options)
 
         return call
 
@@ -154,9 +157,24 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         return a1.shape == a2.shape and bool(xp.all(a1 == a2))
 
     def unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
-        values, *extras = xp.unique_all(ar)
-        wanted = [x for x, asked in zip(extras, (return_index, return_inverse, return_counts), strict=True) if asked]
+        values, index, inverse, counts = xp.unique_all(ar)
+        if values.dtype.kind in "fc" and (nans := int(xp.count_nonzero(xp.isnan(values)))) > 1:
+            # The standard keeps every NaN, at the end, and NumPy only the first.
+            last = len(values) - nans
+            values, index, counts = values[: last + 1], index[: last + 1], counts[: last + 1]
+            inverse, counts[last] = xp.minimum(inverse, last), nans
+        wanted = [index] * bool(return_index) + [inverse] * bool(return_inverse) + [counts] * bool(return_counts)
         return (values, *wanted) if wanted else values
+
+    def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+        if axis is None and ord is not None:
+            axis = tuple(range(x.ndim))
+        if not isinstance(axis, tuple) or len(axis) == 1:
+            return xp.linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+        if len(axis) != 2:
+            raise ValueError(f"numpy.linalg.norm takes vectors or matrices, not {len(axis)} axes")
+        result = xp.linalg.matrix_norm(xp.moveaxis(x, axis, (-2, -1)), ord=ord)
+        return xp.expand_dims(result, axis) if keepdims else result
 
     def where(condition: Any, x: Any = None, y: Any = None) -> Any:
         if (x is None) != (y is None):
@@ -170,7 +188,7 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
 
     table: dict[str, Callable[..., Any]] = {name: method(name) for name in _METHODS.split()}
     for prefix, module, names in (("", xp, _SAME), ("linalg.", xp.linalg, _SAME_LINALG), ("fft.", xp.fft, _SAME_FFT)):
-        table |= {prefix + name: _loosened(getattr(module, name)) for name in names.split() if hasattr(module, name)}
+        table |= {prefix + name: _loosened(getattr(module, name)) for name in names.split()}
     return table | {
         "allclose": functools.wraps(isclose)(lambda *given, **options: bool(xp.all(isclose(*given, **options)))),
         "amax": table["max"],
@@ -195,7 +213,15 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         "hstack": hstack,
         "isclose": isclose,
         "iscomplexobj": lambda x: x.dtype.kind == "c",
+        "isin": lambda element, test_elements, assume_unique=False, invert=False: xp.isin(
+            element, test_elements, invert=invert
+        ),
         "isrealobj": lambda x: x.dtype.kind != "c",
+        "linalg.matrix_rank": lambda A, *, rtol=None: xp.linalg.matrix_rank(A, rtol=rtol),
+        "linalg.norm": norm,
+        "linspace": lambda start, stop, num=50, endpoint=True, *, dtype=None: xp.linspace(
+            start, stop, num, endpoint=endpoint, dtype=dtype
+        ),
         "may_share_memory": share_memory,
         "ndim": lambda a: a.ndim,
         "outer": lambda a, b: xp.multiply(array(a).reshape(-1, 1), array(b).reshape(1, -1)),

@@ -1,0 +1,40 @@
+"""Trains an unchanged scikit-learn pipeline on data that lives in a worker process.
+
+Run it with `python examples/scikit_learn.py`. It needs scikit-learn 1.9 or later.
+"""
+
+import os
+
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads this when it is first imported.
+
+import sklearn
+from sklearn.datasets import load_digits
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import accuracy_score
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
+
+import farhand as fh
+
+WORKER = "/job:worker/task:0"
+
+
+def main() -> None:
+    sklearn.set_config(array_api_dispatch=True)
+    with fh.LocalCluster({"worker": 1}) as cluster, fh.connect(cluster) as ctx:
+        images, labels = (fh.asarray(array, device=WORKER) for array in load_digits(return_X_y=True))
+        train_images, test_images, train_labels, test_labels = train_test_split(images, labels, random_state=0)
+
+        model = make_pipeline(MinMaxScaler(), PCA(40, svd_solver="full"), LinearDiscriminantAnalysis())
+        predictions = model.fit(train_images, train_labels).predict(test_images)
+
+        print(f"The predictions are on {predictions.device}")
+        print(f"Accuracy on {len(test_labels)} unseen digits: {accuracy_score(test_labels, predictions):.1%}")
+        stats = ctx.stats(WORKER)
+        print(f"The worker ran {stats.ops_run} ops on {images.nbytes:,} bytes and sent back {stats.bytes_sent:,}")
+
+
+if __name__ == "__main__":
+    main()
