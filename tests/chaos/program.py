@@ -89,11 +89,12 @@ class Program:
         y, (row, other) = self.pick(like=x), self.random.choices(range(4), k=2)
         whole = self.random.random() < 0.3
         with self.excusing(x.tasks, y.tasks):
-            for target, source in ((x.tensor, y.tensor), (x.model, y.model)):
-                if whole:
-                    target += source
-                else:
-                    target[row] = source[other]
+            if whole:
+                x.tensor += y.tensor
+                x.model += y.model
+            else:
+                x.tensor[row] = y.tensor[other]
+                x.model[row] = y.model[other].copy()  # NumPy itself garbles a row that is set from a crossing column.
             x.tasks |= y.tasks
 
     def drop(self):
