@@ -1,145 +1,46 @@
-"""Every array op against NumPy: value, shape, dtype and type of error."""
+"""Every array op against NumPy: value, shape, dtype and type of error.
+
+Each row of the table lists calls that are always made. Hypothesis then varies them.
+"""
 
 import functools
 import inspect
-import itertools
 import pickle
+import re
 import warnings
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
 
 import farhand as fh
 from farhand import ops
 from farhand.ops.base import Op
-from farhand.ops.elementwise import UFUNCS
 
+import op_rows
+import op_rows_linalg
+from op_calls import variations
 from support import TASK_0, TASK_1, task_of
 
 pytestmark = pytest.mark.usefixtures("shared_ctx")
 
-DTYPES = ["bool", "int8", "uint8", "int64", "uint64", "float16", "float32", "float64", "complex64"]
-
-
-def array(*shape, dtype="float64"):
-    values = np.random.default_rng(shape).uniform(-4, 4, shape)
-    if np.dtype(dtype).kind == "c":
-        return np.asarray(values + 1j * np.cos(values), dtype)
-    return np.asarray(abs(values).round() if np.dtype(dtype).kind in "bu" else values).astype(dtype)
-
-
-def call(*args, **options):
-    return args, options
-
-
-def calls(*choices, **options):
-    """Every combination of the choices for each argument."""
-    return [
-        (args, dict(zip(options, values, strict=True)))
-        for args in itertools.product(*choices)
-        for values in itertools.product(*options.values())
-    ]
-
-
-TYPED = [array(2, 3, dtype=dtype) for dtype in DTYPES]
-SQUARES = [(array(3, 3, dtype=dtype) + 9 * np.eye(3)).astype(dtype) for dtype in DTYPES[1:]]
-SHAPED = [array(), array(3), array(2, 3), array(0, 3), array(2, 1, 3), array(3, 3), array(2, 3, 3)]
-SCALARS = [True, 2, -1, 300, 2**63, 2**70, 1.5, 1j, np.float32(2), np.int8(3)]
-AXES = [0, -1, 1, 3, (), (0, 2), (1, -2), 1.5]
-SHAPES = [(), 3, (2, 3), [3, 0], (2, -1), (-1, -1), (4, 2, 3), 2.5, np.array([3, 2])]
-KEYS = [
-    *(0, -1, 2, np.int8(1), (), ..., None, (0, 1), (0, ...), (0, 0, 0, 0), (..., ...), (None, ..., 1, None), 1.5, "a"),
-    *np.s_[:, 1:, ::-1, 5:, ::0, : 2**70, np.int64(1) :],
-    *(np.s_[:, -1], np.s_[..., ::-2], np.s_[1, None, :2]),
-]
-ROWS, MASK = np.array([[0], [-1]]), np.array([True, False])
-ARRAY_KEYS = [
-    *(MASK, True, np.s_[..., ROWS], np.s_[:, ROWS[:0]], np.s_[:, None, ROWS], np.s_[MASK, ..., 0], array(2)),
-    *(np.s_[:, [0], [0, 2]], np.s_[:, [0], ..., [1]], np.s_[:, 0, None, ROWS], np.s_[:, [0, 0], [0, 1, 2]]),
-]
-
-UNARY = [*calls(TYPED), call(array()), call(array(0, 2)), call(2), call(0.5)]
-BINARY = [
-    *calls(TYPED, TYPED[::2]),
-    *calls(TYPED[::2], SCALARS),
-    *calls(SCALARS[1::2], TYPED[1::3]),
-    *calls(SHAPED[:5], SHAPED[2:5]),
-    call(array(2, 3), [1, 2, 3]),
-    call(2, 1.5),
-]
-SHAPED_REDUCTION = calls(SHAPED[:5], axis=[None, *AXES], keepdims=[False, True])
-REDUCTION = [*calls(TYPED), *SHAPED_REDUCTION, call(2.0)]
-WITH_DTYPE = calls(TYPED[:-1], axis=[0], dtype=[None, "float32", "int8"])
-CUMULATIVE = [*WITH_DTYPE, *calls(SHAPED, axis=[None, 0, -1, 2], include_initial=[False, True])]
-SPREAD = [*REDUCTION, call(array(2, 3), axis=1, correction=1)]
-FILLED = calls(SHAPES, dtype=[None, "int8", bool, "nonsense"])
-LIKE = [*calls(TYPED + SHAPED), call(array(2), dtype="int8"), call([1, 2])]
-JOINED = [
-    *calls([list(pair) for pair in itertools.product(SHAPED[:5], repeat=2)], axis=[0, -1, 2]),
-    *calls([[TYPED[1], other] for other in TYPED]),
-    call([]),
-    call([1, 2.0]),
-]
-TRIANGLE = [*calls(TYPED), *calls(SHAPED, k=[-1, 0, 2])]
-
-TABLE = {
-    **{op.name: UNARY if ufunc.nin == 1 else BINARY for ufunc, op in UFUNCS.items()},
-    **dict.fromkeys(["real", "imag", "round"], UNARY),
-    "where": [*calls(TYPED[:2], TYPED, [1, 1.5, array(3)]), *calls(SHAPED[:4], SHAPED[:4], [0]), call(True, 1, 2)],
-    "clip": [
-        *calls(TYPED, min=[None, -1, 300, 0.5], max=[None, 2, 300]),
-        *calls(SHAPED[:4], min=SHAPED[:4], max=[3]),
-    ],
-    "zeros": FILLED,
-    "ones": FILLED,
-    "full": [*calls(SHAPES, [7]), *calls([2], [*SCALARS[:5], 1.5, np.float32(2), array()], dtype=[None, "uint8"])],
-    "zeros_like": LIKE,
-    "ones_like": LIKE,
-    "full_like": calls(TYPED, [1, 2.5, 300]),
-    "eye": [*calls([0, 3, -1, 1.5], [None, 2], k=[0, 1, -5]), call(2, dtype="int8")],
-    "arange": [
-        *calls([0, 5, 2.5, -1, np.int8(3), np.inf]),
-        *calls([0, 1, 0.3], [1, 10, -4], [1, 3, -2, 0.1, 0]),
-        *calls([0, 300], [2, 302], dtype=["uint8", "float32"]),
-        *calls([2, 3], dtype=[bool]),
-    ],
-    "linspace": [
-        *calls([0, 1j, np.float32(1), array()], [5], [0, 1, 4, -1, 1.5], endpoint=[True, False]),
-        call(0, 10, 4, dtype="int8"),
-    ],
-    "meshgrid": [call(), call(array(2)), *calls([array(2)], [array(3)], [array(4)], indexing=["xy", "ij", "yx"])],
-    "tril": TRIANGLE,
-    "triu": TRIANGLE,
-    "asarray": [*calls([*TYPED[:-1], 1, [[1, 2]]], dtype=[None, "float32"], copy=[None, True]), call([[1], [2, 3]])],
-    "astype": calls(TYPED[:-1], ["bool", "int64", "float16", "complex128"], copy=[True, False]),
-    **dict.fromkeys(["sum", "prod"], REDUCTION + WITH_DTYPE),
-    **dict.fromkeys(["mean", "min", "max", "all", "any", "count_nonzero", "argmin", "argmax"], REDUCTION),
-    **dict.fromkeys(["std", "var"], SPREAD),
-    **dict.fromkeys(["cumulative_sum", "cumulative_prod"], CUMULATIVE),
-    "reshape": [*calls(SHAPED, [*SHAPES, -1, (0, -1)]), call(array(2, 3), (6,), copy=True), call(2.0, (1,))],
-    "permute_dims": calls(SHAPED, [(), (0,), (1, 0), [-1, 0, 1], (0, 0), (0, 2)]),
-    "matrix_transpose": calls(SHAPED),
-    "moveaxis": calls(SHAPED[2:5], [0, -1, (0, 1), (1, 1), 3], [0, 1, (2, 0)]),
-    "squeeze": calls([*SHAPED[1:], array(1, 3, 1)], AXES),
-    "expand_dims": calls(SHAPED, AXES),
-    "flip": [*calls(SHAPED, axis=[None, *AXES]), call(2.0)],
-    "broadcast_to": calls([*SHAPED, 2.0], SHAPES),
-    "broadcast_arrays": [call(), *calls(SHAPED[:5], SHAPED[:5])],
-    "concat": [*JOINED, call([array(2, 3), array()], axis=None)],
-    "stack": JOINED,
-    "unstack": calls(SHAPED, axis=[0, -1, 2]),
-    "index": calls(SHAPED, KEYS),
-    "gather": calls(SHAPED[2:], ARRAY_KEYS),
-    "element": calls(TYPED, [(1, -1), (2, 0)]),
-    "assign": [
-        *calls(SHAPED[:5], KEYS, [7]),
-        *calls([array(2, 3)], [..., 0, (0, 1), np.s_[:, :1]], [*SHAPED[:4], array(1), array(1, 1, 3), [1, 2, 3]]),
-        *calls(TYPED, [0], [True, -1, 300, 1.5, 1j, [1, 2, 300], array(3, dtype="int8")]),
-    ],
-    "matmul": [*calls([*SHAPED, array(4, 3, 2), 2], [*SHAPED, array(3, 0)]), *calls(TYPED, SQUARES)],
-    "linalg.solve": [*calls(SHAPED, [*SHAPED, array(3, 2), array(4, 3, 1)]), *calls(SQUARES, SQUARES)],
-    "linalg.inv": calls([*SHAPED, *SQUARES, array(0, 0)]),
-    "linalg.qr": [*calls([*SHAPED, array(4, 2)], mode=["reduced", "complete", "half"]), *calls(SQUARES)],
+TABLE = op_rows.TABLE | op_rows_linalg.TABLE
+QUICK = settings(
+    max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+# These add up in another order than NumPy does, so they get moderate values and a tolerance.
+ROUNDED = {"tensordot", "vecdot", *op_rows_linalg.ROUNDED}
+# Only an error that depends on the values may wait until the result is read.
+LATE = ("negative integer powers", *op_rows_linalg.LATE)
+# What a varied call may be refused for, though NumPy lets it pass.
+STRICTER = {
+    **op_rows_linalg.STRICTER,
+    "assign": r"\([1, ]+\) to a selection of shape \(\)",
+    "pow": "negative integer powers",
+    "take": "is out of bounds for axis",
+    "tensordot": "must not be negative",
+    "tile": "negative dimension",
+    "where": "Python integer .* out of bounds",
 }
 
 
@@ -157,16 +58,49 @@ def function(xp, name):
     return functools.reduce(getattr, name.split("."), xp)
 
 
-def upload(value):
-    if isinstance(value, list):
-        return [upload(item) for item in value]
-    return fh.asarray(value, device=TASK_0) if isinstance(value, np.ndarray) else value
+def argsort(x, *, axis=-1, descending=False):
+    if descending:
+        x = -np.unique(x, return_inverse=True)[1]
+    return np.argsort(x, axis=axis, stable=True)
+
+
+def sort(x, *, axis=-1, descending=False):
+    ascending = np.sort(x, axis=axis)
+    return np.flip(ascending, axis) if descending else ascending
+
+
+def floor_divide(x1, x2):
+    result = np.floor_divide(x1, x2)
+    if result.dtype.kind != "f":
+        return result
+    x1, x2 = np.asarray(x1, result.dtype), np.asarray(x2, result.dtype)
+    return np.where(np.isfinite(x1) & np.isfinite(x2), result, x1 / x2)
+
+
+# Where the standard asks for more than NumPy gives.
+REFERENCES = {
+    **op_rows_linalg.REFERENCES,
+    "argsort": argsort,
+    "diff": lambda x, **options: np.diff(x, **{key: value for key, value in options.items() if value is not None}),
+    "expm1": lambda x: np.where(np.isfinite(x), np.expm1(x), np.exp(x) - 1),
+    "floor_divide": floor_divide,
+    "sort": sort,
+    "unique_values": lambda x: np.unique(x, equal_nan=False),
+}
+
+
+def on_arrays(convert, value):
+    if isinstance(value, dict):
+        return {key: on_arrays(convert, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(on_arrays(convert, item) for item in value)
+    return convert(np.asarray(value)) if isinstance(value, np.ndarray) else value
 
 
 def numpy_outcome(name, args, options):
     with warnings.catch_warnings(action="ignore"):
         try:
-            return function(np, name)(*args, **options)
+            return (REFERENCES.get(name) or function(np, name))(*args, **options)
         except Exception as error:
             return error
 
@@ -176,40 +110,75 @@ def error_kind(error):
     return next(kind for kind in type(error).__mro__ if not kind.__module__.startswith("numpy._core"))
 
 
-def check(name, args, options):
-    expected = numpy_outcome(name, args, options)
+def depends_on_values(name, error):
+    picks = name in ("gather", "take", "take_along_axis") and type(error) is IndexError
+    return picks or any(words in str(error) for words in LATE)
+
+
+def check(name, call):
+    expected = numpy_outcome(name, *on_arrays(np.array, call))
     with fh.device(TASK_0):
-        args, options = upload(list(args)), {key: upload(value) for key, value in options.items()}
+        args, options = on_arrays(fh.asarray, call)
         run = functools.partial(function(fh, name), *args, **options)
         if isinstance(expected, Exception):
-            # Only an error that depends on the values may wait until the result is read.
-            late = "negative integer powers" in str(expected)
             with pytest.raises(error_kind(expected)):
-                run().numpy() if late else run()
+                fh.fetch(run()) if depends_on_values(name, expected) else run()
             return
         results = run()
     if not isinstance(expected, tuple | list):
         expected, results = [expected], [results]
     for result, wanted in zip(results, map(np.asarray, expected), strict=True):
-        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_array_equal(result.numpy(), wanted, strict=True)
+        inferred = result.dtype, result.shape  # In this order, since a shape may have to be asked for.
+        produced = result.numpy()
+        assert inferred == (produced.dtype, produced.shape) == (wanted.dtype, wanted.shape)
+        if name in ROUNDED and wanted.dtype.kind in "fc":
+            tolerance = 100 * np.finfo(wanted.dtype).eps
+            np.testing.assert_allclose(produced, wanted, rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(produced, wanted)
+
+
+def check_varied(name, call, kinds):
+    """A varied call may hold two mistakes, and either may be found first. `kinds` are the listed calls' errors."""
+    try:
+        check(name, call)
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        refused = name in STRICTER and re.search(STRICTER[name], str(error))
+        mistaken = isinstance(numpy_outcome(name, *on_arrays(np.array, call)), Exception)
+        if not refused and not (mistaken and isinstance(error, kinds)):
+            raise
+
+
+def error_kinds(name):
+    outcomes = [numpy_outcome(name, *on_arrays(np.array, call)) for call in TABLE[name]]
+    return tuple({error_kind(outcome) for outcome in outcomes if isinstance(outcome, Exception)})
 
 
 @pytest.mark.parametrize("name", TABLE)
 def test_op_agrees_with_numpy(name):
-    for args, options in TABLE[name]:
+    for call in TABLE[name]:
         try:
-            check(name, args, options)
+            check(name, call)
         except BaseException as error:
-            error.add_note(f"in {name} of {args} with {options}")
+            error.add_note(f"in {name} of {call}")
             raise
+    kinds = error_kinds(name)
+
+    @QUICK
+    @given(variations(TABLE[name], special_values=name not in ROUNDED))
+    def agrees_when_varied(call):
+        check_varied(name, call, kinds)
+
+    agrees_when_varied()
 
 
 def test_every_array_op_has_a_row():
-    members = [member for chapter in ops.__all__ for member in vars(getattr(ops, chapter)).values()]
+    chapters = set(ops.__all__) - {"random", "special"}  # NumPy's namespace has neither, so they have their own tests.
+    members = [member for chapter in chapters for member in vars(getattr(ops, chapter)).values()]
     names = {member.name for member in members if isinstance(member, Op)}
     assert len(names) > 100
-    assert names - {"corners"} <= TABLE.keys()  # That one serves repr, whose tests cover it.
+    # The first serves repr, whose tests cover it, and the second has a row for each of its four functions.
+    assert names - {"corners", "unique"} <= TABLE.keys()
 
 
 @pytest.mark.parametrize(
@@ -277,3 +246,64 @@ def test_dtype_functions_take_tensors():
 def test_table_made_functions_look_like_any_other():
     assert (fh.add.__name__, list(inspect.signature(fh.add).parameters)) == ("add", ["x1", "x2"])
     assert pickle.loads(pickle.dumps(fh.exp)) is fh.exp
+
+
+def test_finfo_gives_python_numbers():
+    info = fh.finfo(fh.complex64)
+    assert (type(info.eps), info.eps, info.tiny, info.dtype) == (float, 2.0**-23, 2.0**-126, fh.float32)
+
+
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "expected"),
+    [
+        ("floor_divide", ([INF, INF, 1, -1, -7.0], [2, -2, -INF, INF, 2]), [INF, -INF, -0.0, -0.0, -4.0]),
+        ("expm1", ([complex(INF, 0), complex(-0.0, 0), complex(NAN, 0)],), [complex(INF, 0), 0j, complex(NAN, 0)]),
+        ("tanh", (complex(INF, 2),), 1 + 0j),
+    ],
+)
+def test_special_values_follow_the_standard_where_numpy_does_not(name, operands, expected):
+    result = getattr(fh, name)(*[fh.asarray(operand, device=TASK_0) for operand in operands])
+    assert repr(result.tolist()) == repr(expected)  # Unlike ==, this tells the zeros apart.
+
+
+@pytest.mark.parametrize(
+    "compose",
+    [
+        lambda x: fh.diff(x, n=0),
+        lambda x: fh.diff(x, prepend=0, append=np.ones((2, 1))),
+        lambda x: fh.pad(x, 0),
+        lambda x: fh.pad(x, 1, "wrap"),
+        lambda x: fh.repeat(x, [1, 1], axis=0),
+        lambda x: fh.roll(x, 0),
+        lambda x: fh.take(x, [0, 1]),
+        lambda x: fh.take_along_axis(x, np.zeros((2, 2), int)),
+        lambda x: fh.tensordot(np.eye(2), x, axes=1),
+        lambda x: fh.tile(x, (1, 1)),
+        lambda x: fh.vecdot(x, [1, 2]),
+    ],
+)
+def test_a_composed_function_gives_a_copy_on_the_device_of_its_input(shared_cluster, compose):
+    with fh.connect(shared_cluster, default_device=TASK_0, placement="explicit"):
+        x = fh.ones((2, 2), device=TASK_1)
+        result = compose(x)
+        result[...] = 7
+        assert (task_of(result), x.tolist()) == (TASK_1, [[1, 1], [1, 1]])
+
+
+def test_pad_refuses_other_modes_by_name():
+    with pytest.raises(ValueError, match="'median' is not supported"):
+        fh.pad(fh.ones(2), 1, "median")
+
+
+def test_inspection_follows_the_context_and_the_scope(shared_ctx):
+    info = fh.__array_namespace_info__()
+    assert list(info.devices()) == shared_ctx.devices()
+    assert info.default_device() == fh.zeros(1).device
+    with fh.device(TASK_1):
+        assert info.default_device() == fh.zeros(1).device != info.devices()[0]
+    assert list(info.dtypes(kind=("bool", "real floating"))) == ["bool", "float32", "float64"]
+    assert info.default_dtypes()["indexing"] == fh.argsort(fh.zeros(1)).dtype
+    assert (fh.__array_api_version__, info.capabilities()["max dimensions"]) == ("2025.12", 64)

@@ -12,9 +12,12 @@ from farhand.ops.rules import one_axis
 
 
 def diff(
-    x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand | None = None, append: Operand | None = None
+    x: Operand, /, n: int = 1, axis: int = -1, *, prepend: Operand | None = None, append: Operand | None = None
 ) -> Tensor:
-    """Each element less the one before it, `n` times over, after joining `prepend` and `append` to the ends."""
+    """Each element less the one before it, `n` times over, after joining `prepend` and `append` to the ends.
+
+    `n` and `axis` may be given by position, as in NumPy, because scikit-learn does so.
+    """
     if operator.index(n) < 0:
         raise ValueError(f"diff: n must not be negative, but is {n}")
     parts = as_tensors(*[part for part in (prepend, x, append) if part is not None])
