@@ -142,6 +142,19 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         results = tuple(at_least(ndim, x) for x in arrays)
         return results[0] if len(results) == 1 else results
 
+    def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+        if weights is None:
+            return xp.mean(a, axis=axis, keepdims=keepdims)
+        a, weights = array(a), array(weights)
+        if weights.shape != a.shape:
+            if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+                raise TypeError(
+                    f"numpy.average needs weights of shape {a.shape}, or one weight for each along one axis"
+                )
+            weights = weights.reshape([-1 if index == axis % a.ndim else 1 for index in range(a.ndim)])
+        weights = weights.astype(np.result_type(a.dtype, weights.dtype, 1.0 if a.dtype.kind in "fc" else float))
+        return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+
     def hstack(tup: Any) -> Any:
         parts = [at_least(1, x) for x in tup]
         return xp.concat(parts, axis=0 if parts[0].ndim == 1 else 1)
@@ -156,9 +169,16 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         a1, a2 = array(a1), array(a2)
         return a1.shape == a2.shape and bool(xp.all(a1 == a2))
 
-    def unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    def unique(
+        ar: Any,
+        return_index: bool = False,
+        return_inverse: bool = False,
+        return_counts: bool = False,
+        *,
+        equal_nan: bool = True,
+    ) -> Any:
         values, index, inverse, counts = xp.unique_all(ar)
-        if values.dtype.kind in "fc" and (nans := int(xp.count_nonzero(xp.isnan(values)))) > 1:
+        if equal_nan and values.dtype.kind in "fc" and (nans := int(xp.count_nonzero(xp.isnan(values)))) > 1:
             # The standard keeps every NaN, at the end, and NumPy only the first.
             last = len(values) - nans
             values, index, counts = values[: last + 1], index[: last + 1], counts[: last + 1]
@@ -175,11 +195,6 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
             raise ValueError(f"numpy.linalg.norm takes vectors or matrices, not {len(axis)} axes")
         result = xp.linalg.matrix_norm(xp.moveaxis(x, axis, (-2, -1)), ord=ord)
         return xp.expand_dims(result, axis) if keepdims else result
-
-    def where(condition: Any, x: Any = None, y: Any = None) -> Any:
-        if (x is None) != (y is None):
-            raise ValueError("numpy.where takes both of x and y, or neither")
-        return xp.nonzero(condition) if x is None else xp.where(condition, x, y)
 
     def share_memory(a: Any, b: Any, max_work: Any = None) -> bool:
         if isinstance(a, operators.Operators) and isinstance(b, operators.Operators):
@@ -199,6 +214,7 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         "array_equal": array_equal,
         "atleast_1d": functools.partial(each_at_least, 1),
         "atleast_2d": functools.partial(each_at_least, 2),
+        "average": average,
         "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: xp.clip(
             a, min=min if a_min is None else a_min, max=max if a_max is None else a_max
         ),
@@ -241,5 +257,5 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         "triu": lambda m, k=0: xp.triu(m, k=k),
         "unique": unique,
         "vstack": lambda tup: xp.concat([at_least(2, x) for x in tup]),
-        "where": where,
+        "where": xp.where,
     }

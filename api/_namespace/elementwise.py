@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Protocol, overload
 
+from farhand._namespace.searching import nonzero
 from farhand.client.dispatch import apply
 from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
@@ -109,8 +110,16 @@ remainder = _binary(ops.remainder, "`x1 % x2`")
 subtract = _binary(ops.subtract, "`x1 - x2`")
 
 
-def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1` where `condition` holds and `x2` elsewhere."""
+@overload
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor: ...
+@overload
+def where(condition: Operand, /) -> tuple[Tensor, ...]: ...
+def where(condition: Operand, x1: Operand | None = None, x2: Operand | None = None, /) -> Tensor | tuple[Tensor, ...]:
+    """`x1` where `condition` holds and `x2` elsewhere. Without them it is `nonzero`, as in NumPy."""
+    if x1 is None and x2 is None:
+        return nonzero(condition)
+    if x1 is None or x2 is None:
+        raise ValueError("where takes both of x1 and x2, or neither")
     return apply(ops.where, condition, x1, x2)
 
 
