@@ -18,11 +18,20 @@ if _typing.TYPE_CHECKING:
     from farhand import special as special
     from farhand import testing as testing
     from farhand._namespace import *  # noqa: F403
+    from farhand.client.autodiff.custom import custom_gradient as custom_gradient
+    from farhand.client.autodiff.custom import not_differentiable as not_differentiable
+    from farhand.client.autodiff.custom import register_gradient as register_gradient
+    from farhand.client.autodiff.custom import stop_gradient as stop_gradient
+    from farhand.client.autodiff.functional import grad as grad
+    from farhand.client.autodiff.functional import value_and_grad as value_and_grad
+    from farhand.client.autodiff.tape import GradientTape as GradientTape
     from farhand.client.context import Context as Context
     from farhand.client.context import connect as connect
     from farhand.client.fetch import fetch as fetch
     from farhand.client.scope import device as device
     from farhand.client.tensor import Tensor as Tensor
+    from farhand.client.tracing.engines import register_engine as register_engine
+    from farhand.client.tracing.function import function as function
     from farhand.client.variable import Variable as Variable
     from farhand.cluster.device import Device as Device
     from farhand.cluster.local import LocalCluster as LocalCluster
@@ -41,6 +50,15 @@ _HOMES = {
     "connect": "client.context",
     "device": "client.scope",
     "fetch": "client.fetch",
+    "GradientTape": "client.autodiff.tape",
+    "grad": "client.autodiff.functional",
+    "value_and_grad": "client.autodiff.functional",
+    "custom_gradient": "client.autodiff.custom",
+    "stop_gradient": "client.autodiff.custom",
+    "register_gradient": "client.autodiff.custom",
+    "not_differentiable": "client.autodiff.custom",
+    "function": "client.tracing.function",
+    "register_engine": "client.tracing.engines",
 }
 
 
@@ -59,6 +77,8 @@ if not _typing.TYPE_CHECKING:
             found = _importlib.import_module(f"farhand.{name}")
         elif name in _HOMES:
             found = getattr(_importlib.import_module(f"farhand.{_HOMES[name]}"), name)
+        elif name == "_apply":
+            found = _importlib.import_module("farhand.client.dispatch").apply
         elif name == "__version__":
             found = _importlib.import_module("farhand.protos.version").VERSION
         elif name == "__all__":

@@ -18,7 +18,7 @@ from farhand import _namespace as xp
 from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints
 from farhand.client import scope
 from farhand.client.array import Array
-from farhand.client.dispatch import apply_on
+from farhand.client.dispatch import apply_on, per_call
 from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
 from farhand.client.variable import Variable
@@ -51,7 +51,8 @@ class Generator:
         self._key, self._counters = np.uint64(seed), iter(range(counter, sys.maxsize))
 
     def _draw(self, op: Op, /, *parameters: Operand, **attrs: Any) -> Tensor:
-        return apply_on(self._device, op, self._key, self._next_counter(), *parameters, **attrs)
+        key, counter = per_call(lambda: self._key, self._key), per_call(self._next_counter, self._key)
+        return apply_on(self._device, op, key, counter, *parameters, **attrs)
 
     def _stretch(self, draw: Tensor, scale: Operand, shift: Operand) -> Tensor:
         return apply_on(self._device, elementwise.add, apply_on(self._device, elementwise.multiply, draw, scale), shift)

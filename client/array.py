@@ -8,17 +8,22 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
-from farhand.client import copies, dispatch, display, reading
+from farhand.client import copies, dispatch, display, reading, scope
 from farhand.client.methods import Methods
-from farhand.client.value import Value
+from farhand.client.value import Symbol, Value
 from farhand.client.waiting import deadline_in
 from farhand.cluster.device import Device
 from farhand.ops.base import DType, Meta, Shape, identity
+from farhand.protos.errors import Failure
 
 if TYPE_CHECKING:
     from farhand.client.tensor import Tensor
 
 DLPACK_CPU = (1, 0)
+_TAPED = (
+    "a tape is recording this tensor, and NumPy would lose its gradient. Use farhand's own functions, "
+    "or call .numpy() or fh.stop_gradient to take it as a constant"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,13 @@ class Array(Methods):
     @abstractmethod
     def _anchor(self) -> Value:
         """A value with this one's place, shape and dtype, without issuing anything."""
+
+    def _as_operand(self) -> Any:
+        """What an op gets. Only a traced float has something other than its content."""
+        return self._operand()
+
+    def _is_traced(self) -> bool:
+        return type(self._anchor()) is Symbol
 
     def _operand_by(self, deadline: float | None) -> Value:
         """Reading a variable or an outdated view issues an op, whose wait for room must keep the deadline too."""
@@ -93,14 +105,17 @@ class Array(Methods):
         return result
 
     def debug_info(self) -> DebugInfo:
-        anchor, known = self._anchor(), self._meta()
+        anchor, known = self._anchor().same or self._anchor(), self._meta()
         places = [place for place in anchor.copies or () if copies.remembered(anchor, place) is not None]
         return DebugInfo(known.shape, known.nbytes, self.device, tuple(place.device for place in places))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("copy=False cannot be met: a NumPy array never shares memory with a tensor")
-        array = self.numpy()
+        value = self._operand()
+        if any(value in record.tracked for record in scope.mode.get().records):
+            raise Failure("InvalidArgumentError", _TAPED, builtin="TypeError").error()
+        [array] = reading.arrays([value], None)
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack__(

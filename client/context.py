@@ -198,7 +198,7 @@ class Context:
     def as_current(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this context is the current one, for this thread or asyncio task alone."""
         self._inside.check_open()
-        return scope.Block(lambda outer: scope.derive(outer, outer.device, self._inside))
+        return scope.overriding(context=self._inside)
 
     def close(self) -> None:
         """Frees all that this context holds, after waiting up to the failure timeout for queued variable updates.

@@ -19,22 +19,35 @@ _MAX_DEPTH = 2
 
 def on(value: Value, place: Place, site: int) -> Value:
     """The value at `place`. A copy is remembered for as long as the original lives, unless it may have failed."""
-    source, target = value.place.session, place.session
-    if source is target:
-        return value
-    if (copy := remembered(value, place)) is not None:
-        return copy
+    return value if value.place.session is place.session else all_on([value], place, site)[0]
+
+
+def all_on(values: Sequence[Value], place: Place, site: int) -> list[Value]:
+    """`on` for each value, with those that come from one worker in one parcel."""
+    target = place.session
     epoch = 0 if target is None else target.copy_epoch
-    if source is None:
-        assert target is not None
-        copy = _upload(value, place, target, site)
-    elif target is None:
-        copy = _download(value, place, source, site)
-    else:
-        [copy] = transfer([value], place, site)
-    if value.role is Role.TENSOR and _depth(value) < _MAX_DEPTH:
-        _remember(value, copy, epoch)
-    return copy
+    there: dict[Value, Value] = {}
+    missing: dict[Session | None, dict[Value, None]] = {}
+    for value in values:
+        if value.place.session is not target:
+            original = value.same or value
+            if (copy := remembered(original, place)) is not None:
+                there[original] = copy
+            else:
+                missing.setdefault(value.place.session, {})[original] = None
+    for source, group in missing.items():
+        if source is None:
+            assert target is not None
+            made = [_upload(value, place, target, site) for value in group]
+        elif target is None:
+            made = [_download(value, place, source, site) for value in group]
+        else:
+            made = _transfer(list(group), place, site)
+        for value, copy in zip(group, made, strict=True):
+            there[value] = copy
+            if value.role is Role.TENSOR and _depth(value) < _MAX_DEPTH:
+                _remember(value, copy, epoch)
+    return [there.get(value.same or value, value) for value in values]
 
 
 def remembered(value: Value, place: Place) -> Value | None:
@@ -60,7 +73,7 @@ def _remember(value: Value, copy: Value, epoch: int) -> None:
     value.copies = {**kept, copy.place: (copy, epoch)}
 
 
-def transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
+def _transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     """Copies values of one worker to another, in one parcel."""
     source, target = values[0].place.session, place.session
     assert source is not None and target is not None

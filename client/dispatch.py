@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from farhand.client import copies, local, nesting, placement, reading, scope, signatures, sites
 from farhand.client.array import Array
+from farhand.client.autodiff.record import Node
 from farhand.client.signatures import Signature, cached, freeze
 from farhand.client.tensor import Tensor
-from farhand.client.value import CLIENT, Place, Role, Value, next_id
+from farhand.client.value import CLIENT, Number, Place, Role, Symbol, Traced, Value, next_id
 from farhand.cluster.device import Device
 from farhand.ops.base import Op, identity, meta
 from farhand.protos import encoding
@@ -20,7 +21,7 @@ from farhand.protos import encoding
 if TYPE_CHECKING:
     from farhand.client.membership import Membership
 
-_SCALARS = frozenset({bool, int, float, complex})
+_SCALARS = frozenset({bool, int, float, complex, Number})
 _mode, _DEFAULT, _here, _new = scope.mode.get, scope.DEFAULT, sites.here, object.__new__
 
 
@@ -28,6 +29,9 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     """Issues an op that has one result."""
     # The hot path, written out: a call seen before, with one result, whose tensors are all on one worker that has room.
     # It does what `apply_on` would, which takes every other case.
+    mode = _mode()
+    if mode.watched:
+        return apply_on(None, op, *operands, **attrs)
     key: list[Any] = [op, freeze(attrs)] if attrs else [op]
     item: list[Any] = [0, 0]
     inputs = []  # Kept until the op is queued, since another thread may repoint a tensor and so free its value.
@@ -53,7 +57,7 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     else:
         signature = cached.get(tuple(key))
         if signature is not None and signature.meta is not None and place is not None:
-            session, mode = place.session, _mode()
+            session = place.session
             if (
                 session is not None
                 and session.queue.qsize() < session.room
@@ -86,7 +90,11 @@ def apply_on(device: str | Device | None, op: Op, /, *operands: Any, like: Array
 
 def apply_many(op: Op, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
     """Issues an op that has any number of results."""
-    return tuple(map(Tensor._of, run(op, [as_operand(operand) for operand in operands], attrs, _here())))
+    arguments = [as_operand(operand) for operand in operands]
+    for argument in arguments:
+        if isinstance(argument, Value):
+            reading.resolve(argument)  # Only the result rule knows how many results there are.
+    return tuple(map(Tensor._of, run(op, arguments, attrs, _here())))
 
 
 def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -> Tensor:
@@ -97,10 +105,16 @@ def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -
     return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0])
 
 
+def per_call(give: Callable[[], Any], example: Any) -> Any:
+    """The scalar operand `give()`. In a traced function it is asked for at each call, and `example` has its type."""
+    trace = _mode().trace
+    return give() if trace is None else trace.derive(give, (), example)
+
+
 def as_operand(operand: Any) -> Any:
     """A Value, or a scalar that travels with the call."""
     if isinstance(operand, Array):
-        return operand._operand()
+        return operand._as_operand()
     if type(operand) in _SCALARS:
         return operand
     if isinstance(operand, np.generic):
@@ -129,11 +143,14 @@ def run(
     donated: bool = False,
 ) -> list[Value]:
     """Issues an op on values and scalars."""
-    inputs = [operand for operand in operands if type(operand) is Value]
-    holders = inputs if like is None else [like._anchor(), *inputs]
-    context = placement.context_of(holders)
+    mode, anchors = _mode(), [] if like is None else [like._anchor()]
+    if mode.bindings is not None:
+        operands, anchors = _bound(operands, mode.bindings), _bound(anchors, mode.bindings)
+    inputs = [operand for operand in operands if isinstance(operand, Value)]
+    context = placement.context_of(anchors + inputs)
     for value in inputs:
-        if value.meta is None:
+        # With not even a dtype known, or in a trace, the op goes ahead unchecked and its result is unknown too.
+        if value.meta is None and value.dtype is not None and type(value) is not Symbol:
             reading.resolve(value)
     signature = signatures.look_up(op, operands, attrs)
     if isinstance(where, Place):
@@ -141,15 +158,33 @@ def run(
     elif op.at_home and inputs and inputs[0].role is not Role.HOST:
         place = inputs[0].place
     else:
-        place = placement.choose(holders, where, context)
-    if context is not None and context.policy != "silent" and not isinstance(where, Device):
+        place = placement.choose(anchors + inputs, where, context)
+    explicit = isinstance(where, Device) or (op is identity and where is not None)
+    if context is not None and context.policy != "silent" and not explicit:
         placement.enforce_policy(op, operands, place, context.policy)
-    if place.session is not None:
+    trace = mode.trace
+    if trace is None and op.updates and mode.holder is not None and mode.holder(op, operands, attrs, site):
+        return []
+    if trace is None and place.session is not None:
         place.session.wait_for_room()
-    moved = [copies.on(operand, place, site) if type(operand) is Value else operand for operand in operands]
-    if op is identity and inputs and moved[0].role is Role.TENSOR and moved[0].place is place:
-        return moved  # Values never change, so two tensors can share one.
-    return issue(signature, moved, place, context, site, donated)
+    bring = copies.on if trace is None else trace.on
+    moved = [bring(operand, place, site) if isinstance(operand, Value) else operand for operand in operands]
+    if trace is not None:
+        results = trace.add(signature, moved, place, site)
+    elif op.kernel is identity.kernel and inputs and moved[0].role is not Role.HOST and moved[0].place is place:
+        results = [moved[0].alias()]  # Values never change, so two tensors can share one.
+    else:
+        results = issue(signature, moved, place, context, site, donated)
+    for record in mode.records:
+        for operand, copy in zip(operands, moved, strict=True):
+            if copy is not operand:
+                record.add_copy(operand, copy, site)
+        record.add(Node(op, moved, attrs, results, place, site))
+    return results
+
+
+def _bound(operands: Sequence[Any], bindings: dict[Any, Any]) -> list[Any]:
+    return [bindings.get(operand, operand) if isinstance(operand, Traced) else operand for operand in operands]
 
 
 def issue(
@@ -162,6 +197,9 @@ def issue(
 ) -> list[Value]:
     """Queues an op whose inputs are all at `place`, or runs it if that is the client."""
     session, op = place.session, signature.call.op
+    for operand in operands:
+        if isinstance(operand, Traced):
+            raise operand.escaped()
     if session is None:
         return local.run(
             signature, operands, place, local.NO_CONTEXT if context is None else context.owner, site, donated

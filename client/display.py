@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from farhand.client import dispatch, reading
+from farhand.client import dispatch, reading, scope
 from farhand.ops.display import corners
 from farhand.protos.errors import DeadlineExceededError, Error, StaleHandleError, UnavailableError
 
@@ -21,9 +21,10 @@ _MOST = 10_000
 
 
 def describe(array: Array) -> str:
-    kind = type(array).__name__
+    kind = "Variable" if hasattr(array, "assign_add") else "Tensor"
     try:
-        shown = _shown(array, f"{kind}(")
+        with scope.overriding(records=(), trace=None, holder=None):
+            shown = "<traced>" if array._is_traced() else _shown(array, f"{kind}(")
     except StaleHandleError:
         shown = "<stale>"
     except UnavailableError:

@@ -48,16 +48,21 @@ def choose(inputs: Sequence[Value], device: Device | None, context: Membership |
             if device is None:
                 mode.fits.add(value.place.name)
             return value.place
-    if context is None:
-        return CLIENT if pattern is None else ALONE.find(pattern)[0]
-    wanted = pattern or context.default_device
+    wanted = pattern or (None if context is None else context.default_device)
     if wanted is None:
-        return context.client
+        return CLIENT if context is None else context.client
+    return named(wanted, context, mode.device)
+
+
+def named(pattern: Device, context: Membership | None, in_scope: Device | None = None) -> Place:
+    """The best place that fits, which is ready for work."""
+    if context is None:
+        return ALONE.find(pattern)[0]
     context.check_open()
-    place = _named(wanted, context, mode.device)
+    place = _best(pattern, context, in_scope)
     if place.session is not None and not place.session.up:
         place.session.link.revive()
-        place = _named(wanted, context, mode.device)  # It may have come back as a new incarnation.
+        place = _best(pattern, context, in_scope)  # It may have come back as a new incarnation.
     return place
 
 
@@ -65,7 +70,7 @@ def _rank(value: Value) -> tuple[bool, bool, int]:
     return value.place.session is None, value.role is Role.VARIABLE, -value.meta.nbytes if value.meta else 0
 
 
-def _named(pattern: Device, context: Membership, in_scope: Device | None) -> Place:
+def _best(pattern: Device, context: Membership, in_scope: Device | None) -> Place:
     places = context.topology.find(pattern)
     if len(places) > 1:
         for hint in (in_scope, context.default_device, context.client.device):
@@ -76,7 +81,7 @@ def _named(pattern: Device, context: Membership, in_scope: Device | None) -> Pla
 
 def enforce_policy(op: Op, operands: Sequence[Any], place: Place, policy: str) -> None:
     for index, value in enumerate(operands):
-        if type(value) is Value and value.role is not Role.HOST and value.place.session is not place.session:
+        if isinstance(value, Value) and value.role is not Role.HOST and value.place.session is not place.session:
             problem = f"{op.name} runs on {place.name}, but its input {index} is on {value.place.name}"
             if policy == "explicit":
                 raise InvalidArgumentError(f'{problem}. With placement="explicit", copy it there with to_device')

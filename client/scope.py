@@ -6,28 +6,44 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from farhand.cluster.device import Device, merge
 
 if TYPE_CHECKING:
+    from farhand.client.autodiff.record import Record
     from farhand.client.membership import Membership
+    from farhand.client.tracing.trace import Trace
 
 
 @dataclasses.dataclass(slots=True)
 class Mode:
     """All that a `with` block can change about dispatch, in one object so that the hot path makes one lookup."""
 
-    outer: Mode | None
-    device: Device | None
-    context: Membership | None
-    fits: set[str]  # Devices known to fit the scope. An op whose inputs are all on one of them skips placement.
+    outer: Mode | None = None
+    device: Device | None = None
+    context: Membership | None = None
+    records: tuple[Record, ...] = ()  # The open tapes'.
+    trace: Trace | None = None
+    bindings: dict[Any, Any] | None = None  # The values of a finished trace's symbols.
+    holder: Callable[..., bool] | None = None  # Is offered each variable update, and says if it has held it back.
+    watched: bool = dataclasses.field(init=False)  # Whether one of those four has to see each op.
+    # Devices known to fit the scope. An op whose inputs are all on one of them skips placement.
+    fits: set[str] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.watched = bool(self.records or self.trace or self.holder) or self.bindings is not None
+        if (fits := _fits.get(self.device)) is None:
+            if len(_fits) > 4096:
+                _fits.clear()
+            fits = _fits[self.device] = set()
+        self.fits = fits
 
 
-DEFAULT = Mode(None, None, None, set())
+_fits: dict[Device | None, set[str]] = {}
+DEFAULT = Mode()
 mode: ContextVar[Mode] = ContextVar("farhand_mode", default=DEFAULT)
 open_contexts: list[Membership] = []  # Oldest first.
-_fits: dict[Device | None, set[str]] = {}
 
 
 def current() -> Membership | None:
@@ -47,12 +63,8 @@ class Block(contextlib.ContextDecorator):
         mode.set(mode.get().outer or DEFAULT)
 
 
-def derive(outer: Mode, device: Device | None, context: Membership | None) -> Mode:
-    if (fits := _fits.get(device)) is None:
-        if len(_fits) > 4096:
-            _fits.clear()
-        fits = _fits[device] = set()
-    return Mode(outer, device, context, fits)
+def overriding(**changes: Any) -> Block:
+    return Block(lambda outer: dataclasses.replace(outer, outer=outer, **changes))
 
 
 def device(name: str | Device | None) -> Block:
@@ -61,6 +73,6 @@ def device(name: str | Device | None) -> Block:
 
     def change(outer: Mode) -> Mode:
         merged = inner if outer.device is None or inner is None else merge(outer.device, inner)
-        return derive(outer, merged, outer.context)
+        return Mode(outer, merged, outer.context, outer.records, outer.trace, outer.bindings, outer.holder)
 
     return Block(change)

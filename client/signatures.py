@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from farhand.client.value import Value
+from farhand.client.value import Number, Value
 from farhand.ops.base import DType, Meta, Op, meta
 from farhand.protos import encoding, wire
 from farhand.protos.errors import ResourceExhaustedError
@@ -69,7 +69,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _key(operand: Any) -> Any:
-    if type(operand) is Value:
+    if isinstance(operand, Value):
         return operand.meta
     if type(operand) is int:
         return operand.bit_length() if operand >= 0 else ~(~operand).bit_length()
@@ -77,7 +77,8 @@ def _key(operand: Any) -> Any:
 
 
 def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature:
-    """Raises what NumPy would for these operands, whose shapes must be known."""
+    """Raises what NumPy would for these operands. If a shape is unknown, so is the result."""
+    operands = [operand.example if type(operand) is Number else operand for operand in operands]
     head = (op, freeze(attrs)) if attrs else (op,)
     key = (*head, *map(_key, operands))
     if (signature := cached.get(key)) is not None:
@@ -86,21 +87,30 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
     digits = _check_bytes(op, operands, attrs)
     results: list[tuple[Meta | None, DType | None]] = [(None, None)]
     single = True
-    if op.infer is not None:
-        inferred = op.infer(*[operand.meta if type(operand) is Value else operand for operand in operands], **attrs)
+    metas = [operand.meta for operand in operands if isinstance(operand, Value)]
+    if None in metas:
+        single = not op.updates
+        results = [] if op.updates else [(metas[0], None)] if op.in_place else results
+    elif op.infer is not None:
+        inferred = op.infer(*[operand.meta if isinstance(operand, Value) else operand for operand in operands], **attrs)
         single = not isinstance(inferred, list)
         results = [_result(*result) for result in (inferred if isinstance(inferred, list) else [inferred])]
     count = len(operands) + (0 if single else len(results))
     _check_count(op, count)
-    nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known, _ in results if known is not None)
-    scalars = tuple([type(operand) is not Value for operand in operands])
-    involved = [known for known, _ in results] + [operand.meta for operand in operands if type(operand) is Value]
-    quick = op.bounded and all(known is not None and known.nbytes < wire.LARGE_BYTES for known in involved)
-    which = (head, scalars, min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0, quick)
+    scalars = tuple([not isinstance(operand, Value) for operand in operands])
+    outputs = [known for known, _ in results]
+    which = (head, scalars, *costs(op, outputs, outputs + metas))
     if (width := count * _OPERAND_BYTES + digits) > _WIDE_BYTES:
         return Signature(Call(op, attrs, scalars, which[2], False, width), results, single)
     call = _calls.get(which) or _remember(_calls, which, Call(op, attrs, *which[1:]))
     return _remember(cached, key, Signature(call, results, single))
+
+
+def costs(op: Op, results: list[Meta | None], involved: list[Meta | None]) -> tuple[int, bool]:
+    """The bytes that a call allocates, if they are worth checking first, and whether it is sure to be quick."""
+    nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known in results if known is not None)
+    quick = op.bounded and all(known is not None and known.nbytes < wire.LARGE_BYTES for known in involved)
+    return min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0, quick
 
 
 def _check_count(op: Op, count: int) -> None:

@@ -6,6 +6,7 @@ the steps from there. A write goes to the root, and each view takes its steps ag
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -13,12 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from farhand.client import dispatch, sites
+from farhand.client import dispatch, scope, sites
 from farhand.client.array import Array
+from farhand.client.autodiff.record import records
 from farhand.client.operators import Mutation, Operand
-from farhand.client.value import Role, Value
+from farhand.client.value import Role, Symbol, Value
 from farhand.ops import dtypes, indexing
 from farhand.ops.base import Op
+from farhand.protos.errors import InvalidArgumentError
 from farhand.worker.memory import held_alone
 
 
@@ -58,17 +61,35 @@ class Tensor(Array, Mutation):
         return self._value or self._outline
 
     def _operand(self) -> Value:
+        if (trace := scope.mode.get().trace) is not None and not self._is_traced():
+            return trace.capture(self, self._present)
+        return self._value or self._present()
+
+    def _present(self) -> Value:
         if (value := self._value) is not None:
             return value
         root = self._root
         assert root is not None
         with root._lock():
-            value, site = root._operand(), sites.here()
-            for step in self._steps():
-                value = dispatch.run(step.op, [value], step.attrs, site)[0]
+            value, site, active = root._operand(), sites.here(), scope.mode.get().records
+            # A tape that has been left must still see this, since to the user the view was there all along.
+            others = tuple(record for record in records if value in record.tracked and record not in active)
+            with scope.overriding(records=active + others) if others else contextlib.nullcontext():
+                for step in self._steps():
+                    value = dispatch.run(step.op, [value], step.attrs, site)[0]
             root._watch(self)
             self._value = value
         return value
+
+    def _last_used(self) -> Value:
+        """The value that ops last saw in this tensor, if something still holds it."""
+        if self._value is None and self._root is not None and self._outline.original is not None:
+            return self._outline.original() or self._outline
+        return self._anchor() if self._is_traced() else self._operand()
+
+    def _row_parts(self) -> list[tuple[Tensor, Tensor]] | None:
+        """(rows, values) pairs, if this tensor is known to be zero elsewhere."""
+        return None
 
     def _become_view(self, parent: Array, op: Op, attrs: dict[str, Any], seen: Value) -> None:
         """`seen` is the parent's value that this tensor was computed from."""
@@ -82,7 +103,7 @@ class Tensor(Array, Mutation):
         elif parent._read_only:
             self._read_only = parent._read_only
         root._watch(self)
-        if parent._value is not seen:  # Another thread wrote in between.
+        if parent._value is not seen and type(seen) is not Symbol:  # Another thread wrote in between.
             self._forget()
 
     def _steps(self) -> list[_Step]:
@@ -103,7 +124,7 @@ class Tensor(Array, Mutation):
 
     def _forget(self) -> None:
         if (value := self._value) is not None:
-            self._outline = Value(value.place, value.meta, 0, value.op, value.site)
+            self._outline = value.outline()
             self._value = None
 
     def _forget_views(self) -> None:
@@ -120,8 +141,15 @@ class Tensor(Array, Mutation):
 
     def _writable_root(self) -> Tensor:
         if self._read_only:
-            raise ValueError(f"this tensor is read-only: {self._read_only}. Write to fh.asarray(x, copy=True)")
-        return self if self._root is None else self._root
+            raise InvalidArgumentError(
+                f"this tensor is read-only: {self._read_only}. Write to fh.asarray(x, copy=True)"
+            )
+        root = self if self._root is None else self._root
+        if (trace := scope.mode.get().trace) is not None and not root._is_traced():
+            raise InvalidArgumentError(
+                f"{trace.name} writes to a tensor from outside while it is traced. Use an fh.Variable, or return a copy"
+            )
+        return root
 
     def _assign(self, op: Op, /, *operands: Any, **attrs: Any) -> None:
         root = self._writable_root()
@@ -141,7 +169,7 @@ class Tensor(Array, Mutation):
 
     def _can_donate(self) -> bool:
         """Whether a root on the client is all that can see its array."""
-        if self._anchor().place.session is not None:
+        if self._anchor().place.session is not None or self._value is None or scope.mode.get().watched:
             return False
         self._forget_views()
         if sys.getrefcount(self._value) != _REFERENCES or self._anchor().role is not Role.TENSOR:

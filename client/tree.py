@@ -15,8 +15,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any
     """The same nesting, in containers of the same types, with `function` applied to all else."""
     if not isinstance(tree, list | tuple | dict):
         return function(tree)
-    if depth >= MAX_DEPTH:
-        raise InvalidArgumentError(f"the structure is nested more than {MAX_DEPTH} deep, or contains itself")
+    _check_depth(depth)
     if isinstance(tree, dict):
         result = copy.copy(tree)
         for key, branch in tree.items():
@@ -24,6 +23,20 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any
         return result
     branches = [map_leaves(function, branch, depth + 1) for branch in tree]
     return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
+
+
+def structure(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
+    """The nesting as something hashable, with `function` applied to the leaves in the order of `map_leaves`."""
+    if not isinstance(tree, list | tuple | dict):
+        return function(tree)
+    _check_depth(depth)
+    keys, branches = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    return type(tree), keys, *[structure(function, branch, depth + 1) for branch in branches]
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise InvalidArgumentError(f"the structure is nested more than {MAX_DEPTH} deep, or contains itself")
 
 
 def leaves(tree: Any) -> list[Any]:

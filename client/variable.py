@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.client import dispatch, nesting, reading, sites
+from farhand.client import dispatch, nesting, reading, scope, sites
 from farhand.client.array import Array
 from farhand.client.indexing import parse_key
 from farhand.client.operators import Operand
@@ -54,6 +54,18 @@ class Variable(Array):
         if shared_name is not None:
             reading.ask(wire.DESCRIBE, [self._handle], None)
 
+    @staticmethod
+    def _of(handle: Value) -> Variable:
+        variable = object.__new__(Variable)
+        variable._handle = handle
+        return variable
+
+    def _target(self) -> Value:
+        """The handle, as an op's first operand."""
+        if (trace := scope.mode.get().trace) is not None and not self._is_traced():
+            return trace.capture(self, self._anchor)
+        return self._handle
+
     def _anchor(self) -> Value:
         return self._handle
 
@@ -63,10 +75,10 @@ class Variable(Array):
         return value
 
     def _read(self) -> Value:
-        return dispatch.run(variables.read, [self._handle], {}, sites.here())[0]
+        return dispatch.run(variables.read, [self._target()], {}, sites.here())[0]
 
     def _update(self, op: Op, *operands: Any, **attrs: Any) -> None:
-        dispatch.run(op, [self._handle, *map(dispatch.as_operand, operands)], attrs, sites.here())
+        dispatch.run(op, [self._target(), *map(dispatch.as_operand, operands)], attrs, sites.here())
 
     def read(self) -> Tensor:
         """The present value, which later updates leave as it is."""
@@ -78,10 +90,19 @@ class Variable(Array):
         self._update(variables.assign, value)
 
     def assign_add(self, value: Operand) -> None:
-        self._update(variables.assign_add, value)
+        if not self._scatter(value, 1):
+            self._update(variables.assign_add, value)
 
     def assign_sub(self, value: Operand) -> None:
-        self._update(variables.assign_sub, value)
+        if not self._scatter(value, -1):
+            self._update(variables.assign_sub, value)
+
+    def _scatter(self, value: Operand, sign: int) -> bool:
+        """Applies a gradient of a few rows as just those rows, in one update."""
+        if not isinstance(value, Tensor) or not (parts := value._row_parts()) or value.shape != self.shape:
+            return False
+        self._update(variables.add_rows, sign, *(tensor for part in parts for tensor in part))
+        return True
 
     def scatter_add(self, rows: Operand, values: Operand) -> None:
         """Adds `values[i]` to row `rows[i]`. A row that is named twice gets both."""
@@ -91,7 +112,7 @@ class Variable(Array):
 
     def destroy(self) -> None:
         """Frees the variable for all its clients, and waits until that is done."""
-        reading.ask(wire.DESCRIBE, dispatch.run(variables.destroy, [self._handle], {}, sites.here()), None)
+        reading.ask(wire.DESCRIBE, dispatch.run(variables.destroy, [self._target()], {}, sites.here()), None)
 
     def __setitem__(self, key: Any, value: Operand, /) -> None:
         parts, arrays = parse_key(key)

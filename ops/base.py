@@ -63,6 +63,13 @@ class Op:
 
     A list means several outputs, which the kernel returns as a sequence. None leaves the one result to the worker.
     """
+    gradient: Callable[..., Any] | None = None
+    """`gradient(xp, g, result, *operands, **attrs)`, in farhand's own ops, with `xp` the farhand namespace.
+
+    It returns one gradient per operand, in that operand's shape: a tensor, None, or a function that gives the tensor
+    and is called only if it is needed. With several outputs, `g` and `result` are tuples, and `g` has None for those
+    that were not used. `xp._apply(op, ...)` issues an op that has no public function.
+    """
     view: bool = False
     """The result is a view of the first operand."""
     in_place: bool = False
@@ -107,4 +114,14 @@ def define(
     return op
 
 
-identity = define("identity", lambda xp, x: x, lambda x: (x.shape, x.dtype))
+def NOT_DIFFERENTIABLE(*arguments: Any, **attrs: Any) -> None:
+    """The `gradient` of an op that tapes ignore, so that its results are constants to them."""
+
+
+def _same(x: Meta | Scalar) -> Result:
+    known = x if isinstance(x, Meta) else np.asarray(x)
+    return known.shape, known.dtype
+
+
+identity = define("identity", lambda xp, x: x, _same, gradient=lambda xp, g, result, x: (g,))
+stop_gradient = define("stop_gradient", identity.kernel, _same, gradient=NOT_DIFFERENTIABLE)

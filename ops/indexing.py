@@ -107,6 +107,15 @@ def _gather_rule(x: Meta, *arrays: Meta, key: Key) -> Result:
     return _gathered_shape(x.shape, key, arrays), x.dtype
 
 
+def _scatter(xp: Any, values: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
+    result = xp.zeros(shape, dtype=values.dtype)
+    if arrays:
+        np.add.at(result, filled(key, arrays), values)
+    else:
+        result[_with_slices(key)] = values
+    return result
+
+
 def _index(xp: Any, x: Any, *, key: Key) -> Any:
     return x[_with_slices(key)]
 
@@ -155,4 +164,6 @@ index = on_arrays("index", _index, _index_rule, view=True)
 element = on_arrays("element", _index, _index_rule, at_home=True)
 gather = on_arrays("gather", _gather, _gather_rule, at_home=True)
 take = on_arrays("take", _gather, _gather_rule)  # A function, so it is placed as other functions are.
+scatter = define("scatter", _scatter, lambda values, *arrays, key, shape: (shape, values.dtype))
+"""Zeros, with `values` added at `key`: the transpose of indexing."""
 assign = define("assign", _assign, _assign_rule, in_place=True)

@@ -25,6 +25,8 @@ RESUME: Final = -8  # how many cancels came before this point
 FETCH: Final = -9  # (request, id)
 DESCRIBE: Final = -10  # (request, id)
 QUERY: Final = -11  # (request, name, arguments)
+COMPILE: Final = -12  # (id, a task's part of a traced function)
+RUN: Final = -13  # (that id, array inputs, scalar inputs, outputs)
 REQUESTS: Final = frozenset({FETCH, DESCRIBE, QUERY})
 
 KIB, MIB = 1 << 10, 1 << 20

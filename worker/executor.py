@@ -52,12 +52,13 @@ def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int) -> Callable[.
 class Step:
     """A call that the client has defined: an op with its attributes, ready to run."""
 
-    __slots__ = ("form", "name", "op", "run", "scalars")
+    __slots__ = ("form", "name", "op", "run", "scalars", "takes_over")
 
     def __init__(self, name: str, attrs: bytes, scalars: tuple[bool, ...], nbytes: int, owner: Owner) -> None:
         self.name, self.scalars = name, scalars
         self.op = op = REGISTRY.get(name)
         self.form = _GENERAL
+        self.takes_over = False  # Whether `run` gets the operands as one list, so that it can tell who else holds them.
         if op is None:
             self.run: Callable[..., Any] = self._unknown
             return
@@ -86,14 +87,14 @@ class Executor:
             wire.DESCRIBE,
         }  # Codes that never take long.
         self.skipping = False  # Set from other threads, to cancel.
-        self._steps: dict[int, Step] = {}
+        self.steps: dict[int, Step] = {}
         self._batch: Sequence[Any] = ()
         self._cursor: Iterator[Any] = iter(())
 
     def run(self, batch: Sequence[Any]) -> None:
         """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
         # The hot path: plain and repetitive, because each call or lookup here is paid per op.
-        table, steps, ndarray, ran = self.table, self._steps, np.ndarray, 0
+        table, steps, ndarray, ran = self.table, self.steps, np.ndarray, 0
         self._batch = batch
         self._cursor = cursor = iter(batch)
         for code, item in zip(cursor, cursor, strict=True):
@@ -147,14 +148,14 @@ class Executor:
         (self.failed if isinstance(value, Failure) else self.table)[handle] = value
 
     def clear(self) -> None:
-        for values in (self.table, self.failed, self.offers, self.owner.unseen, self._steps, self.handlers):
+        for values in (self.table, self.failed, self.offers, self.owner.unseen, self.steps, self.handlers):
             values.clear()
 
     def _define(self, item: Any) -> None:
         slot, name, attrs, scalars, nbytes, quick = item
         if not 0 <= slot < wire.CALL_SLOTS:
             raise ValueError(f"call slot {slot} is out of range")
-        self._steps[slot] = Step(name, attrs, scalars, nbytes, self.owner)
+        self.steps[slot] = Step(name, attrs, scalars, nbytes, self.owner)
         (self.quick.add if quick else self.quick.discard)(slot)
 
     def _free(self, handle: int) -> None:
@@ -164,7 +165,7 @@ class Executor:
     def _run_general(self, step: Step, item: Any) -> Any:
         table = self.table
         operands = [given if scalar else table[given] for scalar, given in zip(step.scalars, item[2:], strict=True)]
-        if step.op is None or not step.op.in_place:
+        if step.op is None or not (step.op.in_place or step.takes_over):
             return step.run(*operands)
         # The frees that follow a write are those of the value that it replaces, and of that value's views.
         for code, handle in self.upcoming():
@@ -173,6 +174,8 @@ class Executor:
             if handle != item[1]:
                 self._free(handle)
         try:
+            if step.takes_over:
+                return step.run(operands)
             for index in range(1, len(operands)):
                 if type(operands[index]) is np.ndarray and np.may_share_memory(operands[0], operands[index]):
                     operands[index] = operands[index].copy()

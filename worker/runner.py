@@ -16,6 +16,7 @@ from farhand.protos.errors import CancelledError, Error, Failure
 from farhand.protos.worker_pb2 import Report
 from farhand.worker.executor import Executor, cancelled
 from farhand.worker.inbox import Inbox
+from farhand.worker.programs import Program
 from farhand.worker.task import Task
 
 _log = logging.getLogger("farhand.worker")
@@ -59,6 +60,8 @@ class Runner:
             wire.SEND: self._send,
             wire.RECEIVE: self._receive,
             wire.RESUME: self._resume,
+            wire.COMPILE: self._compile,
+            wire.RUN: self._run_program,
             wire.FETCH: self._fetch,
             wire.DESCRIBE: self._describe,
             wire.QUERY: self._query,
@@ -209,6 +212,13 @@ class Runner:
         except (Error, MemoryError) as error:
             peer = self.inbox.peers.get(sender)
             self._fail_copy(outputs, error, f"copy from {peer.task if peer else 'a task'} to {self._task.name}", site)
+
+    def _compile(self, item: Any) -> None:
+        handle, code = item
+        self.executor.put(handle, Program(code, self.executor))
+
+    def _run_program(self, item: Any) -> None:
+        self.executor.table[item[0]].run(self.executor, *item[1:])
 
     def _fetch(self, item: Any) -> None:
         """Answers with the value or, if it is large, with Ellipsis: it is then offered under the request's number."""

@@ -22,6 +22,7 @@ from farhand.protos.errors import Failure
 from farhand.protos.worker_pb2 import Command, Identity, Open, Parcel, PullRequest, Report, Welcome
 from farhand.worker import leases, memory
 from farhand.worker.leases import Verdict
+from farhand.worker.programs import Program
 from farhand.worker.session import Session, Writer
 from farhand.worker.task import Counters, Task
 from farhand.worker.variables import Handle
@@ -170,7 +171,7 @@ class Service:
             for value in executor.table.copy().values():
                 if isinstance(value, Handle):
                     cells.add(value.cell)
-                else:
+                elif not isinstance(value, Program):
                     values.append(value)
             values += [item for items in executor.offers.copy().values() for item in items]
         values += [array for cell in cells for array in cell.box.copy()]

@@ -155,6 +155,12 @@ def _scatter_add(xp: Any, array: Any, rows: Any, values: Any) -> None:
     np.add.at(array, rows, values)
 
 
+def _add_rows(xp: Any, array: Any, sign: int, *parts: Any) -> None:
+    """`parts` alternates rows and values. The rows have been read from this shape, so none is out of range."""
+    for rows, values in zip(parts[::2], parts[1::2], strict=True):
+        _scatter_add(xp, array, rows, values if sign > 0 else -values)
+
+
 def _fits(shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> list[Result]:
     if isinstance(value, Meta) and not stretches(value.shape, shape):
         raise ValueError(f"a value of shape {value.shape} cannot be broadcast to the shape to update, {shape}")
@@ -194,6 +200,12 @@ assign = define("Variable.assign", _assign, _infer_update, updates=True)
 assign_add = define("assign_add", _updating(_add), _infer_update, updates=True)
 assign_sub = define("assign_sub", _updating(_subtract), _infer_update, updates=True)
 scatter_add = define("scatter_add", _updating(_scatter_add), _infer_scatter, updates=True)
+add_rows = define(
+    "add_rows",
+    _updating(_add_rows),
+    lambda variable, sign, rows, values, *more: _infer_scatter(variable, rows, values),
+    updates=True,
+)
 assert indexing.assign.kernel is not None
 set_items = define("Variable.__setitem__", _updating(indexing.assign.kernel), _infer_set, updates=True)
 

@@ -34,17 +34,26 @@ class Tally:
     slots: list = field(default_factory=list)  # For each, the tasks that its operand depended on, or None if refused.
 
 
+def spanning(x, y, variable, slot, first, second):
+    with fh.device(first):
+        difference = (x - y).T
+    with fh.device(second):
+        variable.scatter_add(slot, fh.ones((), dtype=fh.int8))
+        return difference * 3 + x
+
+
 class Program:
     def __init__(self, rig, seed, patience):
         self.rig, self.random, self.patience = rig, random.Random(seed), patience
         self.pairs, self.tallies = [], []
+        self.functions = [fh.function(spanning, engine=engine) for engine in ("graph", "optimized")]
         self.counts = Counter()
 
     def step(self):
         if len(self.pairs) < 3:
             return self.create()
         steps = {self.create: 2, self.compute: 8, self.copy: 3, self.view: 2, self.write: 4, self.update: 6}
-        steps |= {self.drop: 1 + len(self.pairs) // 2, self.read: 2, self.read_tally: 1}
+        steps |= {self.drop: 1 + len(self.pairs) // 2, self.read: 2, self.read_tally: 1, self.call: 4}
         self.counts["steps"] += 1
         self.random.choices(list(steps), list(steps.values()))[0]()
 
@@ -74,6 +83,24 @@ class Program:
         with self.excusing(tasks), fh.device(task):
             self.pairs.append(Pair(function(x.tensor, y.tensor), function(x.model, y.model), tasks))
 
+    def call(self):
+        """A traced function that spans up to four tasks, and updates a variable."""
+        x, (first, second) = self.pick(), self.random.choices(TASKS, k=2)
+        y, tally = self.pick(like=x), self.random.choice(self.tallies)
+        tasks, slot = x.tasks | y.tasks | {first, second}, len(tally.slots)
+        if slot == SLOTS:
+            return
+        tally.slots.append(None)
+        with self.excusing(tasks, {tally.task}):
+            try:
+                result = self.random.choice(self.functions)(
+                    x.tensor, y.tensor, tally.variable, np.asarray(slot), first, second
+                )
+            finally:
+                tally.slots[slot] = set(TASKS)  # A call that raises may have queued its update first.
+            tally.slots[slot] = {second}
+            self.pairs.append(Pair(result, (x.model - y.model).T * 3 + x.model, tasks))
+
     def copy(self):
         x, task = self.pick(), self.random.choice(TASKS)
         with self.excusing(x.tasks, {task}):
@@ -101,8 +128,6 @@ class Program:
         self.pairs.pop(self.random.randrange(len(self.pairs)))
 
     def update(self):
-        if not self.tallies:
-            return
         tally, via = self.random.choice(self.tallies), self.random.choice([None, *TASKS])
         slot = len(tally.slots)
         if slot == SLOTS:
@@ -120,8 +145,6 @@ class Program:
             return True
 
     def read_tally(self, tally=None):
-        if not self.tallies:
-            return
         tally = tally or self.random.choice(self.tallies)
         with self.excusing({tally.task}, *filter(None, tally.slots)):
             counts = tally.variable.numpy(self.patience).tolist()

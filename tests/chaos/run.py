@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 
 import farhand as fh
@@ -24,7 +25,8 @@ def run(seed, faults, *, kinds=None, patience=30):
     kinds = kinds or chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=faults)
     plan = [(kinds[index % len(kinds)], chance.choice(TASKS), chance.random() / 20) for index in range(faults)]
     try:
-        with Rig() as rig:
+        with Rig() as rig, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* keeps retracing")
             programs = [Program(rig, f"{seed}/{index}", patience) for index in range(THREADS)]
             for start in range(0, faults, FAULTS_PER_ROUND):
                 _round(rig, programs, plan[start : start + FAULTS_PER_ROUND], patience)

@@ -1,0 +1,1 @@
+"""Gradients: the tape, the backward pass and what is built on them."""

@@ -1,0 +1,77 @@
+"""The gradient of `variable[rows]`, kept as those rows, so that updating a large table costs only the rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from farhand.client import dispatch, sites
+from farhand.client.operators import Operand, Operators
+from farhand.client.tensor import Tensor
+from farhand.client.value import Value
+from farhand.ops import elementwise, indexing
+from farhand.ops.base import Op
+
+
+class Rows:
+    """Zeros in the shape of `table`, plus each part's values at its rows. The rows are on the table's device."""
+
+    def __init__(self, table: Value, parts: list[tuple[Value, Value]]) -> None:
+        # Not the value itself, since an update copies a table whose earlier content somebody still holds.
+        self.outline = table.outline()
+        self.parts = parts
+
+    def joined(self, other: Rows) -> Rows:
+        return Rows(self.outline, self.parts + other.parts)
+
+    def dense(self) -> Value:
+        place, meta, site = self.outline.place, self.outline.meta, sites.here()
+        assert meta is not None
+        total = None
+        for rows, values in self.parts:
+            attrs = {"key": (indexing.ARRAY,), "shape": meta.shape}
+            [part] = dispatch.run(indexing.scatter, [values, rows], attrs, site, place.device)
+            total = part if total is None else dispatch.run(elementwise.add, [total, part], {}, site, place)[0]
+        assert total is not None
+        return total
+
+
+class RowGradient(Tensor):
+    """It looks like any tensor. Scaling it, and adding it to a variable, leave it as rows; all else fills it in."""
+
+    _rows: Rows
+
+    @staticmethod
+    def _from(rows: Rows) -> RowGradient:
+        tensor = object.__new__(RowGradient)
+        tensor._value, tensor._outline, tensor._rows = None, rows.outline, rows
+        return tensor
+
+    def _present(self) -> Value:
+        if self._value is None:
+            self._value = self._rows.dense()
+        return self._value
+
+    def _row_parts(self) -> list[tuple[Tensor, Tensor]] | None:
+        if self._value is not None:
+            return None
+        return [(Tensor._of(rows), Tensor._of(values)) for rows, values in self._rows.parts]
+
+    def _scaled(self, op: Op, factor: Any) -> Tensor:
+        scalar = factor.shape == () if isinstance(factor, Operators) else isinstance(factor, int | float)
+        if self._value is None and scalar:
+            by, site = dispatch.as_operand(factor), sites.here()
+            parts = [(rows, dispatch.run(op, [values, by], {}, site)[0]) for rows, values in self._rows.parts]
+            if all(values.meta is not None and values.meta.dtype == self.dtype for _, values in parts):
+                return RowGradient._from(Rows(self._outline, parts))
+        return dispatch.apply(op, self, factor)
+
+    def __mul__(self, other: Operand, /) -> Tensor:
+        return self._scaled(elementwise.multiply, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand, /) -> Tensor:
+        return self._scaled(elementwise.divide, other)
+
+    def __neg__(self) -> Tensor:
+        return self._scaled(elementwise.multiply, -1)

@@ -1,0 +1,135 @@
+"""The gradient tape."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Self
+
+from farhand.client import dispatch, scope, sites, tree
+from farhand.client.array import Array
+from farhand.client.autodiff.backward import Backward, Gradient, conform
+from farhand.client.autodiff.record import Record
+from farhand.client.autodiff.rows import RowGradient, Rows
+from farhand.client.tensor import Tensor
+from farhand.client.value import Value
+from farhand.client.variable import Variable
+from farhand.ops import creation
+from farhand.ops.base import identity
+from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError
+
+
+class GradientTape:
+    """Records the ops of this thread or asyncio task that depend on a variable or a watched tensor.
+
+    It gives one gradient and then frees what it held, unless it is `persistent`.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._persistent = persistent
+        self._record = Record()
+        self._watched: dict[int, tuple[Tensor, Value]] = {}  # By id. A later write to the tensor does not change this.
+        self._spent = False
+        self._blocks: list[scope.Block] = []
+
+    def __enter__(self) -> Self:
+        self._check_unspent()
+        self._blocks.append(self._recording(True))
+        self._blocks[-1].__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._blocks.pop().__exit__()
+        if self._spent:
+            self._record.clear()
+
+    def watch(self, x: Any) -> None:
+        """Records what is computed from this tensor, or from those in these nested lists, tuples and dicts."""
+        self._check_unspent()
+        for leaf in _arrays(x, "watched"):
+            if leaf.dtype.kind != "f":
+                raise InvalidArgumentError(f"a {leaf.dtype} tensor has no gradient. Convert it with fh.astype first")
+            if isinstance(leaf, Tensor):
+                value = self._watched.setdefault(id(leaf), (leaf, leaf._operand()))[1]
+                self._record.tracked.update((value, leaf._operand()))
+
+    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
+        """The gradient of the sum of `target`, weighted by `output_gradients`, in the nesting of `sources`.
+
+        A source that the target does not depend on gets None. For a watched tensor that was written to afterwards, it
+        is the gradient for the content that it had when it was watched.
+        """
+        self._check_unspent()
+        leaves = _arrays(sources, "a source")
+        with self._recording(True):
+            targets = [leaf._operand() for leaf in _arrays(target, "a target")]
+        weights = [None] * len(targets) if output_gradients is None else _weights(target, output_gradients)
+        starts = [self._start(leaf) for leaf in leaves]
+        # A persistent tape that is still open records its own backward pass, so that it can be asked again.
+        with contextlib.nullcontext() if self._persistent else self._recording(False):
+            backward = Backward(self._record.nodes, [value for value in starts if value in self._record.tracked])
+            for value, weight in zip(targets, weights, strict=True):
+                if value in self._record.tracked:
+                    backward.add(value, _seed(value, weight))
+            if not self._persistent:
+                self._spent, self._watched = True, {}
+                self._record.clear()
+            backward.run()
+            found = [_result(backward.gradients.get(value), leaf) for value, leaf in zip(starts, leaves, strict=True)]
+        return tree.with_leaves(sources, found)
+
+    def _start(self, source: Array) -> Value:
+        if isinstance(source, Variable):
+            return source._target()
+        assert isinstance(source, Tensor)
+        return self._watched[id(source)][1] if id(source) in self._watched else source._last_used()
+
+    def _recording(self, on: bool) -> scope.Block:
+        others = tuple(record for record in scope.mode.get().records if record is not self._record)
+        return scope.overriding(records=(*others, self._record) if on else others)
+
+    def _check_unspent(self) -> None:
+        if self._spent:
+            raise FailedPreconditionError(
+                "this tape has given its gradient and freed what it held. "
+                "Ask for all the sources in one call, or use fh.GradientTape(persistent=True)"
+            )
+
+
+def _arrays(nested: Any, role: str) -> list[Array]:
+    leaves = tree.leaves(nested)
+    for leaf in leaves:
+        if not isinstance(leaf, Array):
+            kind = type(leaf).__name__
+            raise InvalidArgumentError(f"only a tensor or a variable can be {role}, not a {kind}. Use fh.asarray first")
+    return leaves
+
+
+def _weights(target: Any, given: Any) -> list[Any]:
+    """One for each target. Where the target is a tensor, a list is that tensor's weights and not a nesting."""
+    if isinstance(target, Array):
+        return [given]
+    keys = list(target) if isinstance(target, dict) else range(len(target))
+    if (
+        not isinstance(given, list | tuple | dict)
+        or isinstance(given, dict) != isinstance(target, dict)
+        or len(given) != len(keys)
+    ):
+        raise InvalidArgumentError("output_gradients must be nested as the target is, with one for each tensor")
+    return [weight for key in keys for weight in _weights(target[key], given[key])]
+
+
+def _seed(target: Value, weight: Any) -> Value:
+    if weight is not None:
+        return conform(weight, target, "output_gradients")
+    like = Tensor._of(target)
+    return dispatch.run(creation.full, [1], {"shape": like.shape, "dtype": like.dtype}, sites.here(), target.place)[0]
+
+
+def _result(gradient: Gradient | None, source: Array) -> Tensor | None:
+    if gradient is None:
+        return None
+    if isinstance(gradient, Rows):
+        return RowGradient._from(gradient)
+    # A variable's stays where it was computed, since it is usually scaled there before it is applied.
+    place = gradient.place if isinstance(source, Variable) else source._anchor().place
+    return Tensor._of(dispatch.run(identity, [gradient], {}, sites.here(), place)[0])

@@ -1,0 +1,229 @@
+"""`fh.function`: trace once per signature, then run with one instruction per task."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from farhand.client import dispatch, placement, reading, scope, sites, tree
+from farhand.client.array import Array
+from farhand.client.tensor import Tensor
+from farhand.client.topology import ALONE
+from farhand.client.tracing import engines
+from farhand.client.tracing.graph import Graph
+from farhand.client.tracing.plan import Plan
+from farhand.client.tracing.replay import replay
+from farhand.client.tracing.symbols import TracedFloat
+from farhand.client.tracing.trace import Trace
+from farhand.client.value import CLIENT, Number, Symbol, Value
+from farhand.client.variable import Variable
+from farhand.ops.base import identity
+from farhand.protos.errors import InvalidArgumentError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+MAX_TRACES = 64
+_ARGUMENT = "it is an argument of a traced function"
+
+
+class _Identity:
+    """Stands in a signature for an object that cannot be hashed."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.thing is self.thing
+
+
+def _signature(leaf: Any, inputs: list[Any]) -> Any:
+    """What a trace depends on in one argument. What it does not depend on goes to `inputs`."""
+    if type(leaf) is float:
+        inputs.append(leaf)
+        return float
+    if isinstance(leaf, Array | np.ndarray | np.inexact):
+        variable = isinstance(leaf, Variable)
+        value = (
+            leaf._target()
+            if isinstance(leaf, Variable)
+            else leaf._operand()
+            if isinstance(leaf, Array)
+            else dispatch.host_value(leaf)
+        )
+        inputs.append(value)
+        known = value.meta or reading.resolve(value)
+        return variable, value.role, known.shape, known.dtype, value.place.name
+    try:
+        hash(leaf)
+    except TypeError:
+        return _Identity(leaf)
+    return type(leaf), leaf
+
+
+class _Traced:
+    """The function for one signature."""
+
+    def __init__(
+        self, f: Callable[..., Any], name: str, engine: engines.Rewrite, arguments: Any, inputs: list[Any]
+    ) -> None:
+        self.trace = trace = Trace(name)
+        given = iter(inputs)
+
+        def stand_in(leaf: Any) -> Any:
+            if type(leaf) is float:
+                next(given)
+                return TracedFloat._around(trace.float_argument())
+            if not isinstance(leaf, Array | np.ndarray | np.inexact):
+                return leaf
+            symbol = trace.argument(next(given))
+            if isinstance(leaf, Variable):
+                return Variable._of(symbol)
+            tensor = Tensor._of(symbol)
+            tensor._read_only = _ARGUMENT
+            return tensor
+
+        with scope.overriding(trace=trace, records=(), holder=None):
+            args, kwargs = tree.map_leaves(stand_in, arguments)
+            self.result = tree.map_leaves(_Output.of, f(*args, **kwargs))
+        self.outputs = [leaf.source for leaf in tree.leaves(self.result) if type(leaf) is _Output and leaf.is_tensor]
+        traced = trace.finish(self.outputs)
+        self.graph = engine(traced)
+        if not isinstance(self.graph, Graph) or (self.graph.inputs, len(self.graph.outputs)) != (
+            traced.inputs,
+            len(traced.outputs),
+        ):
+            raise InvalidArgumentError(
+                "an engine must return a graph with the inputs and as many outputs as it was given"
+            )
+        self.plan = Plan(self.graph)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        trace = self.trace
+        known = dict(zip(trace.arguments, inputs, strict=True))
+        for symbol, feed in trace.feeds:
+            known[symbol] = feed(known)
+        if scope.mode.get().watched:
+            replay(trace, known)
+            values = [dispatch.run(identity, [known[x]], {}, sites.here(), x.place.device)[0] for x in self.outputs]
+        else:
+            inputs = list(known.values())
+            context = placement.context_of([value for value in inputs if type(value) is Value])
+            values = self.plan.run(inputs, context, sites.here())
+        tensors = map(Tensor._of, values)
+
+        def actual(leaf: Any) -> Any:
+            if type(leaf) is not _Output:
+                return leaf
+            if leaf.is_tensor:
+                return next(tensors)
+            return known[leaf.source] if type(leaf.source) is Number else Variable._of(known[leaf.source])
+
+        return tree.map_leaves(actual, self.result)
+
+
+class _Output:
+    """A leaf of the result that differs from call to call."""
+
+    def __init__(self, source: Any, is_tensor: bool) -> None:
+        self.source, self.is_tensor = source, is_tensor
+
+    @staticmethod
+    def of(leaf: Any) -> Any:
+        if isinstance(leaf, TracedFloat):
+            return _Output(leaf._number, False)
+        if isinstance(leaf, Variable):
+            return _Output(leaf._handle, False) if isinstance(leaf._handle, Symbol) else leaf
+        return _Output(leaf._operand(), True) if isinstance(leaf, Tensor) else leaf
+
+
+class Function(Generic[P, R]):
+    """What `fh.function` returns. Threads may share one; two that meet a new signature at once both trace it."""
+
+    def __init__(self, f: Callable[P, R], engine: str) -> None:
+        self._engine = engines.find(engine)
+        if not callable(f):
+            raise InvalidArgumentError(f"fh.function takes a function, not {f!r}")
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._name = f, getattr(f, "__name__", type(f).__name__)
+        self._traces: dict[Any, _Traced] = {}
+        self._misses: deque[bool] | None = deque(maxlen=10)  # For the latest calls. None once it has warned.
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        mode = scope.mode.get()
+        if mode.trace is not None or mode.bindings is not None:
+            return self._f(*args, **kwargs)  # Its ops join the outer function's.
+        traced, inputs = self._find(args, kwargs)
+        result: R = traced(inputs)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def trace(self, *args: P.args, **kwargs: P.kwargs) -> Graph:
+        """The graph that a call with these arguments runs."""
+        return self._find(args, kwargs)[0].graph
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Any]]:
+        inputs: list[Any] = []
+        arguments = (args, kwargs)
+        signature = tree.structure(lambda leaf: _signature(leaf, inputs), arguments)
+        context = placement.context_of([value for value in inputs if type(value) is Value])
+        settings = None if context is None else (context.policy, context.default_device, context.client.name)
+        key = signature, scope.mode.get().device, settings
+        traced = self._traces.get(key)
+        topology = ALONE if context is None else context.topology
+        # A partial device name may have led to a task that has since left.
+        if traced is not None and not all(
+            topology.matching(device) or device == CLIENT.device for device in traced.plan.devices
+        ):
+            traced = None
+        self._note(traced is None)
+        if traced is None:
+            traced = _Traced(self._f, self._name, self._engine, arguments, inputs)
+            for oldest in list(self._traces)[: 1 - MAX_TRACES]:
+                self._traces.pop(oldest, None)
+            self._traces[key] = traced
+        return traced, inputs
+
+    def _note(self, miss: bool) -> None:
+        if (misses := self._misses) is None:
+            return
+        misses.append(miss)
+        if miss and sum(misses) >= 5:
+            self._misses = None
+            warnings.warn(
+                f"{self._name} keeps retracing: {sum(misses)} times in its last {len(misses)} calls. Each new shape, "
+                "dtype, device or Python value other than a float is a new trace. Pass changing numbers as floats or "
+                "tensors, and keep shapes fixed",
+                stacklevel=4,
+            )
+
+
+class _Method(functools.partial[Any]):
+    """A traced method, bound to its instance."""
+
+    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+        assert isinstance(self.func, Function)
+        return self.func.trace(*self.args, *args, **kwargs)
+
+
+@overload
+def function(f: Callable[P, R], *, engine: str = ...) -> Function[P, R]: ...
+@overload
+def function(*, engine: str = ...) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def function(f: Callable[..., Any] | None = None, *, engine: str = "optimized") -> Any:
+    """Traces `f` once per signature, and from then on runs its graph with one message per task.
+
+    The signature is the arguments' nesting, shapes, dtypes and devices, their Python values other than floats, and the
+    device scope. Captured tensors, variables and farhand generators are read at each call.
+    """
+    engines.find(engine)
+    return functools.partial(Function, engine=engine) if f is None else Function(f, engine)

@@ -1,0 +1,159 @@
+"""Cuts a graph into parts, each of which one task runs from a single instruction.
+
+A part holds the ops of one device that need no further copy to arrive. Parts go out in order, with the copies between
+them bundled, through the same queues as eager ops. So the same rules hold for them, and no wait can form a cycle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from farhand.client import copies, dispatch, local, placement, signatures
+from farhand.client.sender import Payload
+from farhand.client.tracing.graph import Graph, Node, Slot
+from farhand.client.value import CLIENT, Place, Role, Value, next_id
+from farhand.cluster.device import Device
+from farhand.ops.base import REGISTRY, identity, meta
+from farhand.protos import encoding, wire
+from farhand.protos.errors import InvalidArgumentError, ResourceExhaustedError
+
+if TYPE_CHECKING:
+    from farhand.client.membership import Membership
+
+MAX_PART_BYTES = 32 * wire.MIB
+
+
+class Part:
+    def __init__(self, nodes: list[Node], wanted: set[Slot]) -> None:
+        """`wanted` has the slots that later parts or the caller use."""
+        self.device, self.nodes = Device(nodes[0].device), nodes
+        made = {slot for node in nodes for slot in node.outputs}
+        needs = list(dict.fromkeys(slot for node in nodes for slot in node.slots if slot not in made))
+        self.arrays = [slot.index for slot in needs if slot.device is not None]
+        self.numbers = [slot.index for slot in needs if slot.device is None]
+        self.needs = needs
+        self.results = [(slot, _meta(slot), node) for node in nodes for slot in node.outputs if slot in wanted]
+        self.updates = any(REGISTRY[node.op].updates for node in nodes)
+        self.last_uses: list[int] = []
+        self._code = b""
+        self._registered: Value | None = None  # Freed on the worker with the function.
+
+    def run(self, known: dict[int, Any], place: Place, context: Membership | None, site: int) -> None:
+        session = place.session
+        arrays = copies.all_on([known[index] for index in self.arrays], place, site)
+        if session is None:
+            return self._run_here(known, arrays, place)
+        session.wait_for_room()
+        program = self._registered
+        if program is None or program.place is not place:
+            program = session.new_value(place, None, "function", site)
+            code = self._code or self._compile()
+            session.add(wire.COMPILE, (program.id, code), Payload(memoryview(code), 0))
+            self._registered = program
+        outputs = []
+        for slot, result, node in self.results:
+            known[slot.index] = value = session.new_value(place, result, node.op, node.site)
+            if result is None:
+                value.dtype = slot.dtype
+            outputs.append(value.id)
+        session.add(wire.RUN, (program.id, [value.id for value in arrays], [known[i] for i in self.numbers], outputs))
+        session.issued = stamp = next_id()
+        if self.updates:
+            session.updated = stamp
+
+    def _run_here(self, known: dict[int, Any], arrays: list[Value], place: Place) -> None:
+        own = known | dict(zip(self.arrays, arrays, strict=True))
+        for node in self.nodes:
+            operands = [own[x.index] if type(x) is Slot else x for x in node.inputs]
+            results = dispatch.run(REGISTRY[node.op], operands, dict(node.attrs), node.site, place)
+            own.update(zip((slot.index for slot in node.outputs), results, strict=True))
+        known.update((slot.index, own[slot.index]) for slot, _, _ in self.results)
+
+    def _compile(self) -> bytes:
+        """The calls, and a batch that uses them, with slots for handles and each value freed after its last use."""
+        kept = {slot for slot, _, _ in self.results}
+        last = {slot: node for node in self.nodes for slot in (*node.outputs, *node.slots) if slot not in kept}
+        calls: dict[tuple[Any, ...], int] = {}
+        batch: list[Any] = []
+        for node in self.nodes:
+            op, results = REGISTRY[node.op], [_meta(slot) for slot in node.outputs]
+            involved = [*results, *(_meta(slot) for slot in node.slots if slot.device is not None)]
+            scalars = tuple(type(x) is not Slot for x in node.inputs)
+            definition = (op.name, encoding.pack(dict(node.attrs)), scalars, *signatures.costs(op, results, involved))
+            outputs = [slot.index for slot in node.outputs]
+            item = [node.site, outputs[0] if len(outputs) == 1 else outputs]
+            item += [x.index if type(x) is Slot else x for x in node.inputs]
+            batch += (calls.setdefault((*definition, node.reuses), len(calls)), item)
+            for slot in dict.fromkeys((*node.slots, *node.outputs)):
+                if last.get(slot) is node:
+                    batch += (wire.FREE, slot.index)
+        outputs = [slot.index for slot, _, _ in self.results]
+        code = encoding.pack([list(calls), batch, self.arrays, self.numbers, outputs])
+        if len(code) > MAX_PART_BYTES:
+            raise ResourceExhaustedError(
+                f"the function has {len(self.nodes):,} ops on {self.device}, which pass the limit of "
+                f"{MAX_PART_BYTES:,} bytes. Trace one step of the loop, and call that repeatedly"
+            )
+        self._code = code
+        return code
+
+
+class Plan:
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = [slot.index for slot in graph.inputs]
+        self._outputs = [(slot.index, Device(slot.device or CLIENT.name)) for slot in graph.outputs]
+        self._constants = {
+            slot.index: local.hold(CLIENT, array, "a constant", 0) for slot, array in graph.constants.items()
+        }
+        wanted = set(graph.outputs)
+        self.parts: list[Part] = []
+        for nodes in reversed(_groups(graph)):
+            part = Part(nodes, wanted)
+            part.last_uses = [slot.index for slot in part.needs if slot not in wanted]
+            wanted.update(part.needs)
+            self.parts.insert(0, part)
+        self.devices = {part.device for part in self.parts}
+
+    def run(self, inputs: Sequence[Any], context: Membership | None, site: int) -> list[Value]:
+        # Every task is checked before anything is queued, so a call on a lost task applies none of its updates.
+        places = {device: placement.named(device, context) for device in self.devices}
+        known = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        for part in self.parts:
+            part.run(known, places[part.device], context, site)
+            for index in part.last_uses:
+                del known[index]
+        return [_delivered(known[index], device, site) for index, device in self._outputs]
+
+
+def _delivered(value: Value, device: Device, site: int) -> Value:
+    if value.role is Role.TENSOR and value.place.device is device:
+        return value.alias()
+    return dispatch.run(identity, [value], {}, site, device)[0]
+
+
+def _meta(slot: Slot) -> Any:
+    return None if slot.shape is None or slot.dtype is None else meta(slot.shape, slot.dtype)
+
+
+def _groups(graph: Graph) -> list[list[Node]]:
+    """Each node runs at the first stage at which its inputs can be there. A copy takes one stage."""
+    made: dict[Slot, tuple[int, str | None]] = dict.fromkeys((*graph.inputs, *graph.constants), (0, None))
+    stateful: dict[str, int] = defaultdict(int)
+    groups: dict[tuple[int, str], list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op not in REGISTRY or not all(slot in made for slot in node.slots):
+            raise InvalidArgumentError(
+                f"the engine made a graph with an unknown op, or an input that nothing gives: {node}"
+            )
+        stages = [stage + (device not in (None, node.device)) for stage, device in map(made.__getitem__, node.slots)]
+        stage = max(stages, default=0)
+        if REGISTRY[node.op].stateful:
+            task = node.device.rpartition("/")[0]
+            stage = stateful[task] = max(stage, stateful[task])
+        groups[stage, node.device].append(node)
+        made.update((slot, (stage, node.device)) for slot in node.outputs)
+    if missing := [slot for slot in graph.outputs if slot not in made]:
+        raise InvalidArgumentError(f"the engine made a graph in which nothing gives the output {missing[0]}")
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]

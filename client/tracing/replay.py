@@ -1,0 +1,42 @@
+"""Runs a trace op by op, for when something outside the function has to see each one: a tape, or a held-back step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from farhand.client import dispatch, scope
+from farhand.client.array import Array
+from farhand.client.autodiff import custom
+from farhand.client.tracing.trace import Trace
+from farhand.client.value import Number, Symbol
+from farhand.ops.base import identity
+
+
+def replay(trace: Trace, known: dict[Any, Any]) -> None:
+    """Adds each symbol's value to `known`, which starts with those of the inputs."""
+    known.update(trace.constants)
+
+    def actual(operands: Any) -> list[Any]:
+        return [known[x] if isinstance(x, Symbol | Number) else x for x in operands]
+
+    for event in trace.events:
+        if event.custom is None:
+            results = dispatch.run(event.op, actual(event.operands), event.attrs, event.site, event.place.device)
+        else:
+            results = custom.attach(
+                actual(event.operands), actual(event.inner), _bound(event.custom, known), event.site
+            )
+        known.update(zip(event.results, results, strict=True))
+
+
+def _bound(rule: Callable[..., Any], known: dict[Any, Any]) -> Callable[..., Any]:
+    """A custom gradient was made during the trace, so the tensors in its closure are symbols."""
+
+    @functools.wraps(rule)
+    def bound(*gradients: Any) -> Any:
+        with scope.overriding(bindings=known):
+            return [dispatch.apply(identity, g) if isinstance(g, Array) else g for g in rule(*gradients)]
+
+    return bound

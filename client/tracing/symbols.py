@@ -1,0 +1,68 @@
+"""What stands in for values while a function is traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from farhand.client import dispatch, scope, sites
+from farhand.client.tensor import Tensor
+from farhand.client.value import CLIENT, Number, Value
+from farhand.ops import creation
+from farhand.ops.base import meta
+
+_FLOAT = meta((), np.dtype(float))
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], name: str, *, reflected: bool = False) -> Any:
+    def method(self: TracedFloat, other: Any, /) -> Any:
+        trace = scope.mode.get().trace
+        if trace is None or not (type(other) in (int, float, bool) or isinstance(other, TracedFloat)):
+            return getattr(Tensor, name)(self, other)
+        operands = [self._number, other._number if isinstance(other, TracedFloat) else other]
+        return TracedFloat._around(trace.derive(function, operands[::-1] if reflected else operands, 1.0))
+
+    return method
+
+
+class TracedFloat(Tensor):
+    """A float argument. Like a Python float, it takes the dtype of the tensor that it meets.
+
+    Arithmetic among floats is done on the client, at each call.
+    """
+
+    _number: Number
+    _read_only = "it stands for a Python float"
+
+    @staticmethod
+    def _around(number: Number) -> TracedFloat:
+        tensor = object.__new__(TracedFloat)
+        tensor._value, tensor._outline, tensor._number = None, Value(CLIENT, _FLOAT), number
+        return tensor
+
+    def _is_traced(self) -> bool:
+        return True
+
+    def _as_operand(self) -> Any:
+        return self._number
+
+    def _operand(self) -> Value:
+        return dispatch.run(creation.full, [self._number], {"shape": (), "dtype": _FLOAT.dtype}, sites.here())[0]
+
+    def __neg__(self) -> Tensor:
+        negated: Tensor = self * -1
+        return negated
+
+    __add__ = __iadd__ = _arithmetic(operator.add, "__add__")
+    __sub__ = __isub__ = _arithmetic(operator.sub, "__sub__")
+    __mul__ = __imul__ = _arithmetic(operator.mul, "__mul__")
+    __truediv__ = __itruediv__ = _arithmetic(operator.truediv, "__truediv__")
+    __pow__ = __ipow__ = _arithmetic(operator.pow, "__pow__")
+    __radd__ = _arithmetic(operator.add, "__radd__", reflected=True)
+    __rsub__ = _arithmetic(operator.sub, "__rsub__", reflected=True)
+    __rmul__ = _arithmetic(operator.mul, "__rmul__", reflected=True)
+    __rtruediv__ = _arithmetic(operator.truediv, "__rtruediv__", reflected=True)
+    __rpow__ = _arithmetic(operator.pow, "__rpow__", reflected=True)

@@ -1,0 +1,128 @@
+"""Records one run of a function. Dispatch checks and places each op as ever, then hands it here."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from farhand.client.array import Array
+from farhand.client.autodiff.record import Node as Event
+from farhand.client.signatures import Signature
+from farhand.client.tracing.graph import Graph, Node, Slot
+from farhand.client.value import Number, Place, Role, Symbol, Value
+from farhand.ops.base import DType, Meta, identity
+from farhand.protos.errors import InvalidArgumentError
+from farhand.worker import variables
+
+Input = Symbol | Number
+
+
+class Trace:
+    """Only the tracing thread changes it, and nobody does afterwards."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.events: list[Event] = []
+        self.arguments: list[Input] = []
+        # The other inputs, each with the function that gives it at a call, from the inputs before it.
+        self.feeds: list[tuple[Input, Callable[[dict[Any, Any]], Any]]] = []
+        self.constants: dict[Symbol, Value] = {}
+        self._captured: dict[int, Symbol] = {}
+        self._copies: dict[tuple[Value, Place], Value] = {}
+        self._index = itertools.count().__next__
+
+    def argument(self, like: Value) -> Symbol:
+        symbol = self._symbol(like.place, like.meta, like.dtype, "an argument", 0)
+        symbol.role = Role.HOST if like.role is Role.HOST else Role.TENSOR
+        self.arguments.append(symbol)
+        return symbol
+
+    def float_argument(self) -> Number:
+        number = Number(self, self._index(), 1.0)
+        self.arguments.append(number)
+        return number
+
+    def derive(self, function: Callable[..., Any], operands: Sequence[Any], example: Any) -> Number:
+        """A number that the client works out at each call."""
+        number = Number(self, self._index(), example)
+        self.feeds.append((number, lambda known: function(*[known[x] if type(x) is Number else x for x in operands])))
+        return number
+
+    def capture(self, array: Array, read: Callable[[], Value]) -> Symbol:
+        """A tensor or variable from outside. `read` gives its value at each call, and keeps it alive."""
+        if id(array) not in self._captured:
+            anchor = array._anchor()
+            symbol = self._captured[id(array)] = self._symbol(anchor.place, array._meta(), None, "a capture", 0)
+            self.feeds.append((symbol, lambda known: read()))
+        return self._captured[id(array)]
+
+    def on(self, value: Value, place: Place, site: int) -> Value:
+        """The value at `place`."""
+        value = self._own(value)
+        if value.place.name == place.name:
+            return value
+        if (value, place) not in self._copies:
+            copy = self._copies[value, place] = self._symbol(place, value.meta, value.dtype, "to_device", site)
+            self.events.append(Event(identity, [value], {}, [copy], place, site))
+        return self._copies[value, place]
+
+    def add(self, signature: Signature, operands: Sequence[Any], place: Place, site: int) -> list[Value]:
+        call = signature.call
+        if call.op is variables.create:
+            raise InvalidArgumentError(
+                f"{self.name} creates a variable while it is traced, which would happen once and not at each call. "
+                "Create it outside, and use it inside"
+            )
+        for operand in operands:
+            if type(operand) is Number and operand.trace is not self:
+                raise operand.escaped()
+        results: list[Value] = [self._symbol(place, *result, call.op.name, site) for result in signature.results]
+        self.events.append(Event(call.op, operands, call.attrs, results, place, site))
+        return results
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        nodes = [
+            Node(
+                event.op.name,
+                tuple(map(_slot, event.operands)),
+                event.attrs,
+                tuple(map(_slot, event.results)),
+                event.place.name,
+                event.site,
+            )
+            for event in self.events
+            if event.custom is None
+        ]
+        inputs = [*self.arguments, *(fed for fed, _ in self.feeds)]
+        constants = {_slot(symbol): value.data for symbol, value in self.constants.items()}
+        self._copies.clear()
+        return Graph(
+            self.name, tuple(map(_slot, inputs)), constants, tuple(nodes), tuple(_slot(self._own(x)) for x in outputs)
+        )
+
+    def _own(self, value: Value) -> Value:
+        if isinstance(value, Symbol):
+            if value.trace is not self:
+                raise value.escaped()
+            return value
+        if value.role is Role.HOST:
+            symbol = self._symbol(value.place, value.meta, None, "a constant", 0)
+            self.constants[symbol] = value
+            return symbol
+        # A tape from outside is being asked for its gradient here, and these are the values that it recorded.
+        symbol = self._symbol(value.place, value.meta, value.dtype, value.op, value.site)
+        self.feeds.append((symbol, lambda known: value))
+        return symbol
+
+    def _symbol(self, place: Place, meta: Meta | None, dtype: DType | None, op: str, site: int) -> Symbol:
+        return Symbol(self, self._index(), place, meta, dtype, op, site)
+
+
+def _slot(operand: Any) -> Any:
+    if type(operand) is Number:
+        return Slot(operand.index, None, None, None)
+    if not isinstance(operand, Symbol):
+        return operand
+    shape, dtype = (None, operand.dtype) if operand.meta is None else (operand.meta.shape, operand.meta.dtype)
+    return Slot(operand.index, operand.place.name, shape, dtype)
