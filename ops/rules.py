@@ -130,3 +130,14 @@ def check_fits(value: Input, dtype: DType) -> None:
                 dtype.type(value)
             except OverflowError:
                 raise OverflowError(f"Python integer {value} out of bounds for {dtype}") from None
+
+
+def unbroadcast(xp: Any, g: Any, like: Any) -> Any:
+    """Sums a gradient over the axes along which the operand `like` was stretched, which leaves it in that shape."""
+    shape, given = getattr(like, "shape", ()), g.shape
+    if given == shape:
+        return g
+    extra = len(given) - len(shape)
+    stretched = [axis for axis, length in enumerate(shape, extra) if length != given[axis]]
+    total = xp.sum(g, axis=(*range(extra), *stretched), keepdims=not extra)
+    return total if total.shape == shape else xp.reshape(total, shape)
