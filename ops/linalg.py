@@ -5,13 +5,14 @@ Only what needs BLAS or LAPACK is an op. `farhand.linalg` composes the rest.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from farhand.ops.base import DType, Meta, Result
-from farhand.ops.rules import broadcast, on_arrays
+from farhand.ops.rules import broadcast, on_arrays, unbroadcast
 
 
 def need_matrix(name: str, x: Meta, *, square: bool) -> None:
@@ -37,6 +38,28 @@ def _matmul_rule(a: Meta, b: Meta) -> Result:
         raise ValueError(f"{shapes}: the inner dimensions, {a.shape[-1]} and {inner}, differ")
     batch = broadcast(shapes, a.shape[:-2], b.shape[:-2])
     return batch + a.shape[-2:-1] + columns, np.promote_types(a.dtype, b.dtype)
+
+
+def _matmul_gradient(xp: Any, g: Any, result: Any, a: Any, b: Any) -> Any:
+    if a.ndim == b.ndim == 2:
+        return lambda: g @ b.mT, lambda: a.mT @ g
+    if a.ndim == b.ndim == 1:
+        return lambda: g * b, lambda: g * a
+    if b.ndim == 1:
+        return lambda: g[..., None] * b, lambda: unbroadcast(xp, g @ a if a.ndim == 2 else _row_times(g, a), b)
+    if a.ndim == 1:
+        return (
+            lambda: unbroadcast(xp, b @ g if b.ndim == 2 else _row_times(g, b.mT), a),
+            lambda: a[:, None] * g[..., None, :],
+        )
+    if b.ndim == 2:  # One tall product, where a product for each of the batch would make as many copies of `b`.
+        rows = math.prod(a.shape[:-1])
+        return lambda: g @ b.mT, lambda: xp.reshape(a, (rows, b.shape[0])).mT @ xp.reshape(g, (rows, b.shape[1]))
+    return lambda: unbroadcast(xp, g @ b.mT, a), lambda: unbroadcast(xp, a.mT @ g, b)
+
+
+def _row_times(vectors: Any, matrices: Any) -> Any:
+    return (vectors[..., None, :] @ matrices)[..., 0, :]
 
 
 def _solve_rule(a: Meta, b: Meta) -> Result:
@@ -96,7 +119,7 @@ def _qr_rule(x: Meta, *, mode: str) -> list[Result]:
     return [((*batch, rows, inner), dtype), ((*batch, inner, columns), dtype)]
 
 
-matmul = on_arrays("matmul", None, _matmul_rule)
+matmul = on_arrays("matmul", None, _matmul_rule, gradient=_matmul_gradient)
 solve = on_arrays("linalg.solve", None, _solve_rule)
 inv = on_arrays("linalg.inv", None, lambda x: (x.shape, _square("inv", x)))
 cholesky = on_arrays("linalg.cholesky", None, lambda x, *, upper: (x.shape, _square("cholesky", x)))
