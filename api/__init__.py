@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from farhand import errors as errors
     from farhand import fft as fft
     from farhand import linalg as linalg
+    from farhand import nn as nn
     from farhand import protos as protos
     from farhand import random as random
     from farhand import special as special
@@ -38,7 +39,7 @@ if _typing.TYPE_CHECKING:
     from farhand.cluster.spec import ClusterSpec as ClusterSpec
     from farhand.worker.server import Server as Server
 
-_MODULES = ("errors", "fft", "linalg", "protos", "random", "special", "testing")
+_MODULES = ("errors", "fft", "linalg", "nn", "protos", "random", "special", "testing")
 _HOMES = {
     "ClusterSpec": "cluster.spec",
     "Context": "client.context",

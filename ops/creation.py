@@ -6,8 +6,8 @@ import math
 import sys
 from typing import Any
 
-from farhand.ops.base import DType, Meta, Result, Shape, define
-from farhand.ops.rules import Input, check_fits, new_shape, on_arrays, shape_of
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Op, Result, Shape, define
+from farhand.ops.rules import Input, check_fits, new_shape, on_arrays, shape_of, unbroadcast
 
 
 def _need_numbers(name: str, *values: Input) -> None:
@@ -54,14 +54,33 @@ def _arange(xp: Any, *, start: float, stop: float, step: float, dtype: DType) ->
     return xp.arange(start, stop, step, dtype=dtype)
 
 
-zeros = define("zeros", None, lambda *, shape, dtype: (new_shape(shape), dtype))
-full = define("full", lambda xp, value, *, shape, dtype: xp.full(shape, value, dtype=dtype), _full_rule)
+def _linspace_gradient(xp: Any, g: Any, y: Any, start: Any, stop: Any, **attrs: Any) -> tuple[Any, Any]:
+    return lambda: xp.sum(g * xp.linspace(1, 0, **attrs)), lambda: xp.sum(g * xp.linspace(0, 1, **attrs))
+
+
+def _triangle(name: str) -> Op:
+    def gradient(xp: Any, g: Any, y: Any, x: Any, *, k: int) -> tuple[Any]:
+        return (unbroadcast(xp, getattr(xp, name)(g, k=k), x),)
+
+    return on_arrays(name, None, _triangle_rule, gradient=gradient)
+
+
+zeros = define("zeros", None, lambda *, shape, dtype: (new_shape(shape), dtype), gradient=NOT_DIFFERENTIABLE)
+full = define(
+    "full",
+    lambda xp, value, *, shape, dtype: xp.full(shape, value, dtype=dtype),
+    _full_rule,
+    gradient=lambda xp, g, y, value, **_: (xp.sum(g),),
+)
 eye = define(
     "eye",
     lambda xp, *, shape, k, dtype: xp.eye(*shape, k=k, dtype=dtype),
     lambda *, shape, k, dtype: (new_shape(shape), dtype),
+    gradient=NOT_DIFFERENTIABLE,
 )
-arange = define("arange", _arange, _arange_rule)  # The bounds are attributes because they decide the shape.
-linspace = define("linspace", None, _linspace_rule)
-tril = on_arrays("tril", None, _triangle_rule)
-triu = on_arrays("triu", None, _triangle_rule)
+arange = define(
+    "arange", _arange, _arange_rule, gradient=NOT_DIFFERENTIABLE
+)  # The bounds are attributes because they decide the shape.
+linspace = define("linspace", None, _linspace_rule, gradient=_linspace_gradient)
+tril = _triangle("tril")
+triu = _triangle("triu")

@@ -13,4 +13,4 @@ def _astype(xp: Any, x: Any, *, dtype: DType) -> Any:
     return xp.astype(xp.asarray(x), dtype, copy=False)
 
 
-astype = on_arrays("astype", _astype, lambda x, *, dtype: (x.shape, dtype))
+astype = on_arrays("astype", _astype, lambda x, *, dtype: (x.shape, dtype), gradient=lambda xp, g, y, x, dtype: (g,))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from farhand.ops.base import REGISTRY, Meta, Result, Shape, define, meta
-from farhand.ops.rules import Input, broadcast, check_fits, on_arrays, shape_of, stretches
+from farhand.ops.rules import Input, broadcast, check_fits, on_arrays, shape_of, stretches, unbroadcast
 
 ARRAY = "array"
 KeyPart = int | str | EllipsisType | tuple[int | None, int | None, int | None] | None
@@ -160,10 +160,42 @@ def _assign_rule(root: Meta, value: Input, *arrays: Meta, path: Path, key: Key) 
     return root.shape, root.dtype
 
 
-index = on_arrays("index", _index, _index_rule, view=True)
-element = on_arrays("element", _index, _index_rule, at_home=True)
-gather = on_arrays("gather", _gather, _gather_rule, at_home=True)
-take = on_arrays("take", _gather, _gather_rule)  # A function, so it is placed as other functions are.
-scatter = define("scatter", _scatter, lambda values, *arrays, key, shape: (shape, values.dtype))
+def _read_gradient(xp: Any, g: Any, y: Any, x: Any, *arrays: Any, key: Key) -> tuple[Any, ...]:
+    return xp._apply(scatter, g, *arrays, key=key, shape=x.shape), *[None] * len(arrays)
+
+
+def _scatter_gradient(xp: Any, g: Any, y: Any, values: Any, *arrays: Any, key: Key, shape: Shape) -> tuple[Any, ...]:
+    return unbroadcast(xp, xp._apply(gather if arrays else index, g, *arrays, key=key), values), *[None] * len(arrays)
+
+
+def _assign_gradient(xp: Any, g: Any, y: Any, root: Any, value: Any, *arrays: Any, path: Path, key: Key) -> Any:
+    def write(array: Any, content: Any) -> Any:
+        return xp._apply(assign, array, content, *arrays, path=path, key=key)
+
+    def through_views() -> Any:
+        view = g
+        for name, attrs in path:
+            view = xp._apply(REGISTRY[name], view, **dict(attrs))
+        view = xp._apply(index, view, key=key)
+        return unbroadcast(xp, view[(None,) * (value.ndim - view.ndim)] if value.ndim > view.ndim else view, value)
+
+    def through_arrays() -> Any:
+        # The same write, of each element's number, shows which of them won at a repeated index. It also keeps every
+        # shape independent of a mask's content. What was not written gathers in a spare last place.
+        numbers = xp.reshape(xp.arange(value.size), value.shape)
+        winners = write(xp.full(g.shape, value.size), numbers)
+        return xp.reshape(xp._apply(scatter, g, winners, key=(ARRAY,), shape=(value.size + 1,))[:-1], value.shape)
+
+    return lambda: write(g, 0), through_arrays if arrays else through_views, *[None] * len(arrays)
+
+
+index = on_arrays("index", _index, _index_rule, gradient=_read_gradient, view=True)
+element = on_arrays("element", _index, _index_rule, gradient=_read_gradient, at_home=True)
+gather = on_arrays("gather", _gather, _gather_rule, gradient=_read_gradient, at_home=True)
+# A function, so it is placed as other functions are.
+take = on_arrays("take", _gather, _gather_rule, gradient=_read_gradient)
+scatter = define(
+    "scatter", _scatter, lambda values, *arrays, key, shape: (shape, values.dtype), gradient=_scatter_gradient
+)
 """Zeros, with `values` added at `key`: the transpose of indexing."""
-assign = define("assign", _assign, _assign_rule, in_place=True)
+assign = define("assign", _assign, _assign_rule, gradient=_assign_gradient, in_place=True)

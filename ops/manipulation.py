@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import Meta, Result, Shape
-from farhand.ops.rules import Axes, many_axes, new_shape, on_arrays, one_axis, stretches
+from farhand.ops import indexing
+from farhand.ops.base import Meta, Op, Result, Shape
+from farhand.ops.rules import Axes, many_axes, new_shape, on_arrays, one_axis, stretches, unbroadcast
 
 
 def _reshape_rule(x: Meta, *, shape: Shape) -> Result:
@@ -32,6 +36,11 @@ def _permute_dims_rule(x: Meta, *, axes: tuple[int, ...] | None) -> Result:
     if len(axes) != x.ndim:
         raise ValueError(f"permute_dims: {axes} does not list each axis of shape {x.shape} once")
     return tuple([x.shape[axis] for axis in many_axes(axes, x.ndim)]), x.dtype
+
+
+def _unpermute(xp: Any, g: Any, x: Any, *, axes: tuple[int, ...] | None) -> Any:
+    inverse = None if axes is None else tuple(map(many_axes(axes, x.ndim).index, range(x.ndim)))
+    return xp._apply(permute_dims, g, axes=inverse)
 
 
 def _matrix_transpose_rule(x: Meta) -> Result:
@@ -101,6 +110,17 @@ def _concat_rule(*arrays: Meta, axis: int | None) -> Result:
     return (*before, sum(x.shape[axis] for x in arrays), *after), dtype
 
 
+def _concat_gradient(xp: Any, g: Any, y: Any, *arrays: Any, axis: int | None) -> list[Any]:
+    def part(x: Any, start: int, stop: int) -> Any:
+        if axis is None:
+            return xp.reshape(g[start:stop], x.shape)
+        return g[(*[slice(None)] * (axis % g.ndim), slice(start, stop))]
+
+    lengths = [getattr(x, "size", 1) if axis is None else x.shape[axis] for x in arrays]
+    spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [functools.partial(part, x, *span) for x, span in zip(arrays, spans, strict=True)]
+
+
 def _stack_rule(*arrays: Meta, axis: int) -> Result:
     dtype = _common_dtype("stack", arrays)
     first = arrays[0].shape
@@ -109,6 +129,11 @@ def _stack_rule(*arrays: Meta, axis: int) -> Result:
             raise ValueError(f"stack needs arrays of one shape, but got {first} and {x.shape}")
     axis = one_axis(axis, len(first) + 1)
     return (*first[:axis], len(arrays), *first[axis:]), dtype
+
+
+def _stack_gradient(xp: Any, g: Any, y: Any, *arrays: Any, axis: int) -> list[Any]:
+    before = [slice(None)] * (axis % g.ndim)
+    return [functools.partial(g.__getitem__, (*before, place)) for place in range(len(arrays))]
 
 
 def _repeat(xp: Any, x: Any, counts: Any, *, axis: int, total: int | None) -> Any:
@@ -126,14 +151,37 @@ def _repeat_rule(x: Meta, counts: Meta, *, axis: int, total: int | None) -> Resu
     return None if total is None else new_shape((*x.shape[:axis], total, *x.shape[axis + 1 :])), x.dtype
 
 
-reshape = on_arrays("reshape", lambda xp, x, *, shape: xp.reshape(x, shape), _reshape_rule, view=True)
-permute_dims = on_arrays("permute_dims", _permute_dims, _permute_dims_rule, view=True)
-matrix_transpose = on_arrays("matrix_transpose", None, _matrix_transpose_rule, view=True)
-moveaxis = on_arrays("moveaxis", None, _moveaxis_rule, view=True)
-squeeze = on_arrays("squeeze", None, _squeeze_rule, view=True)
-expand_dims = on_arrays("expand_dims", None, _expand_dims_rule, view=True)
-flip = on_arrays("flip", _flip, _flip_rule, view=True)
-broadcast_to = on_arrays("broadcast_to", None, _broadcast_to_rule, view=True)
-concat = on_arrays("concat", lambda xp, *arrays, axis: xp.concat(arrays, axis=axis), _concat_rule)
-stack = on_arrays("stack", lambda xp, *arrays, axis: xp.stack(arrays, axis=axis), _stack_rule)
-repeat = on_arrays("repeat", _repeat, _repeat_rule)
+def _repeat_gradient(xp: Any, g: Any, y: Any, x: Any, counts: Any, *, axis: int, total: int | None) -> tuple[Any, None]:
+    length = x.shape[axis]
+    if length and getattr(counts, "size", 1) == 1:
+        runs = xp.reshape(g, (*x.shape[:axis], length, g.shape[axis] // length, *x.shape[axis + 1 :]))
+        return xp.sum(runs, axis=axis + 1), None
+    origins = xp._apply(repeat, xp.arange(length), counts, axis=0, total=total)
+    key = (*[(None, None, None)] * axis, indexing.ARRAY)
+    return xp._apply(indexing.scatter, g, origins, key=key, shape=x.shape), None
+
+
+def _view(name: str, kernel: Callable[..., Any] | None, rule: Callable[..., Result], undo: Callable[..., Any]) -> Op:
+    """`undo(xp, g, x, **attrs)` takes a gradient back to the shape of `x`."""
+    return on_arrays(name, kernel, rule, gradient=lambda xp, g, y, x, **attrs: (undo(xp, g, x, **attrs),), view=True)
+
+
+def _reshape_back(xp: Any, g: Any, x: Any, **_: Any) -> Any:
+    return xp.reshape(g, x.shape)
+
+
+reshape = _view("reshape", lambda xp, x, *, shape: xp.reshape(x, shape), _reshape_rule, _reshape_back)
+permute_dims = _view("permute_dims", _permute_dims, _permute_dims_rule, _unpermute)
+matrix_transpose = _view("matrix_transpose", None, _matrix_transpose_rule, lambda xp, g, x: g.mT)
+moveaxis = _view(
+    "moveaxis", None, _moveaxis_rule, lambda xp, g, x, source, destination: xp.moveaxis(g, destination, source)
+)
+squeeze = _view("squeeze", None, _squeeze_rule, _reshape_back)
+expand_dims = _view("expand_dims", None, _expand_dims_rule, _reshape_back)
+flip = _view("flip", _flip, _flip_rule, lambda xp, g, x, axis: xp.flip(g, axis=axis))
+broadcast_to = _view("broadcast_to", None, _broadcast_to_rule, lambda xp, g, x, shape: unbroadcast(xp, g, x))
+concat = on_arrays(
+    "concat", lambda xp, *arrays, axis: xp.concat(arrays, axis=axis), _concat_rule, gradient=_concat_gradient
+)
+stack = on_arrays("stack", lambda xp, *arrays, axis: xp.stack(arrays, axis=axis), _stack_rule, gradient=_stack_gradient)
+repeat = on_arrays("repeat", _repeat, _repeat_rule, gradient=_repeat_gradient)

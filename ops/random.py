@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import DType, Result, Shape, define
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Result, Shape, define
 from farhand.ops.rules import Input, as_meta, broadcast, new_shape, shape_of, stretches
 
 
@@ -75,10 +75,13 @@ def _permutation(xp: Any, key: Any, counter: Any, *, n: int) -> Any:
 
 # A distribution's parameters place, shape and check these two draws, but do not change their values. The caller shifts
 # and scales with ordinary ops, through which gradients can pass.
-unit = define("random.unit", _unit, _unit_rule)
-standard_normal = define("random.standard_normal", _standard_normal, _standard_normal_rule)
+unit = define("random.unit", _unit, _unit_rule, gradient=NOT_DIFFERENTIABLE)
+standard_normal = define("random.standard_normal", _standard_normal, _standard_normal_rule, gradient=NOT_DIFFERENTIABLE)
 
-integers = define("random.integers", _integers, _integers_rule)
+integers = define("random.integers", _integers, _integers_rule, gradient=NOT_DIFFERENTIABLE)
 permutation = define(
-    "random.permutation", _permutation, lambda key, counter, *, n: (new_shape((n,)), np.dtype(np.int64))
+    "random.permutation",
+    _permutation,
+    lambda key, counter, *, n: (new_shape((n,)), np.dtype(np.int64)),
+    gradient=NOT_DIFFERENTIABLE,
 )

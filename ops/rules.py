@@ -141,3 +141,18 @@ def unbroadcast(xp: Any, g: Any, like: Any) -> Any:
     stretched = [axis for axis, length in enumerate(shape, extra) if length != given[axis]]
     total = xp.sum(g, axis=(*range(extra), *stretched), keepdims=not extra)
     return total if total.shape == shape else xp.reshape(total, shape)
+
+
+def from_partials(*partials: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient of an op that broadcasts, from one `partial(xp, g, result, *operands)` for each operand.
+
+    Each gives its operand's gradient in the result's shape, and is called only if that is needed.
+    """
+
+    def gradient(xp: Any, g: Any, result: Any, *operands: Any) -> list[Callable[[], Any]]:
+        def one(partial: Callable[..., Any], operand: Any) -> Any:
+            return unbroadcast(xp, partial(xp, g, result, *operands), operand)
+
+        return [functools.partial(one, *pair) for pair in zip(partials, operands, strict=True)]
+
+    return gradient

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import DType, Meta, Result, define
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result, define
 from farhand.ops.rules import Input, as_meta, on_arrays, one_axis, shape_of
 
 INDEX: DType = np.dtype(np.int64)
@@ -24,6 +24,11 @@ def _sort(xp: Any, x: Any, *, axis: int, descending: bool, stable: bool) -> Any:
 def _sort_rule(x: Meta, *, axis: int, **_: bool) -> Result:
     one_axis(axis, x.ndim)
     return x.shape, x.dtype
+
+
+def _sort_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: int, descending: bool, stable: bool) -> tuple[Any]:
+    ranks = xp.argsort(xp.argsort(x, axis=axis, descending=descending), axis=axis)
+    return (xp.take_along_axis(g, ranks, axis=axis),)
 
 
 def _argsort(xp: Any, x: Any, *, axis: int, descending: bool, stable: bool) -> Any:
@@ -81,9 +86,16 @@ def _unique_rule(x: Meta, *, parts: str) -> list[Result]:
     return [(None, x.dtype), *others[parts]]
 
 
-sort = on_arrays("sort", _sort, _sort_rule)
-argsort = on_arrays("argsort", _argsort, _argsort_rule)
-nonzero = on_arrays("nonzero", None, _nonzero_rule)
-searchsorted = on_arrays("searchsorted", _searchsorted, _searchsorted_rule)
-isin = define("isin", None, _isin_rule)
-unique = on_arrays("unique", _unique, _unique_rule)
+def _unique_gradient(xp: Any, g: Any, y: Any, x: Any, *, parts: str) -> tuple[Any]:
+    """Equal elements share their value's gradient evenly."""
+    _, _, inverse, counts = y if parts == "all" else xp.unique_all(x)
+    g = g if parts == "values" else g[0]
+    return (xp.take(g / xp.astype(counts, g.dtype), inverse),)
+
+
+sort = on_arrays("sort", _sort, _sort_rule, gradient=_sort_gradient)
+argsort = on_arrays("argsort", _argsort, _argsort_rule, gradient=NOT_DIFFERENTIABLE)
+nonzero = on_arrays("nonzero", None, _nonzero_rule, gradient=NOT_DIFFERENTIABLE)
+searchsorted = on_arrays("searchsorted", _searchsorted, _searchsorted_rule, gradient=NOT_DIFFERENTIABLE)
+isin = define("isin", None, _isin_rule, gradient=NOT_DIFFERENTIABLE)
+unique = on_arrays("unique", _unique, _unique_rule, gradient=_unique_gradient)
