@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,12 +17,14 @@ from numpy.typing import DTypeLike
 from farhand import _namespace as xp
 from farhand._namespace import matmul, matrix_transpose, tensordot, vecdot
 from farhand._namespace._arguments import Ints, as_axes, as_tensors
+from farhand.client.autodiff.custom import custom_gradient
 from farhand.client.dispatch import apply, apply_many
 from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
+from farhand.ops import decompositions
 from farhand.ops import linalg as ops
 from farhand.ops.base import meta
-from farhand.ops.rules import many_axes, one_axis
+from farhand.ops.rules import many_axes, one_axis, unbroadcast
 
 __all__ = [
     "cholesky",
@@ -84,7 +87,7 @@ class SVDResult(NamedTuple):
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` for which `L @ conj(L).mT == x`, or with `upper` its conjugate transpose."""
-    return apply(ops.cholesky, x, upper=bool(upper))
+    return apply(decompositions.cholesky, x, upper=bool(upper))
 
 
 def det(x: Operand, /) -> Tensor:
@@ -99,22 +102,22 @@ def slogdet(x: Operand, /) -> SlogdetResult:
 
 def eig(x: Operand, /) -> EigResult:
     """The eigenvalues and eigenvectors. Unlike NumPy's, they are complex even if every imaginary part is zero."""
-    return EigResult(*apply_many(ops.eig, x))
+    return EigResult(*apply_many(decompositions.eig, x))
 
 
 def eigvals(x: Operand, /) -> Tensor:
     """The eigenvalues, which are always complex."""
-    return apply(ops.eigvals, x)
+    return apply(decompositions.eigvals, x)
 
 
 def eigh(x: Operand, /) -> EigResult:
     """The ascending eigenvalues, and the eigenvectors, of a Hermitian matrix. Only its lower triangle is read."""
-    return EigResult(*apply_many(ops.eigh, x))
+    return EigResult(*apply_many(decompositions.eigh, x))
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
     """The ascending eigenvalues of a Hermitian matrix. Only its lower triangle is read."""
-    return apply(ops.eigvalsh, x)
+    return apply(decompositions.eigvalsh, x)
 
 
 def inv(x: Operand, /) -> Tensor:
@@ -124,7 +127,7 @@ def inv(x: Operand, /) -> Tensor:
 
 def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """Factors `x` as `Q @ R`. With `mode="complete"`, `Q` is square."""
-    return QRResult(*apply_many(ops.qr, x, mode=mode))
+    return QRResult(*apply_many(decompositions.qr, x, mode=mode))
 
 
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
@@ -134,12 +137,12 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """Factors `x` as `U @ diag(S) @ Vh`. With `full_matrices`, `U` and `Vh` are square."""
-    return SVDResult(*apply_many(ops.svd, x, full_matrices=bool(full_matrices)))
+    return SVDResult(*apply_many(decompositions.svd, x, full_matrices=bool(full_matrices)))
 
 
 def svdvals(x: Operand, /) -> Tensor:
     """The singular values, largest first."""
-    return apply(ops.svdvals, x)
+    return apply(decompositions.svdvals, x)
 
 
 def _matrices(name: str, x: Operand) -> Tensor:
@@ -223,8 +226,48 @@ def matrix_rank(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
 def pinv(x: Operand, /, *, rtol: Operand | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero, as in `matrix_rank`."""
     x = xp.asarray(x)
-    u, values, vh = svd(x, full_matrices=False)
-    return _adjoint(vh) @ (_reciprocals(values, _significant(x, values, rtol))[..., None] * _adjoint(u))
+    factors = svd(x, full_matrices=False)
+    return _pseudo_solve(x, factors, _significant(x, factors.S, rtol))
+
+
+def _pseudo_solve(a: Tensor, factors: SVDResult, kept: Tensor, *targets: Tensor) -> Tensor:
+    """The pseudo-inverse of `a`, times the matrix of targets if there is one.
+
+    It has a gradient of its own, since it is smooth where singular values repeat and the factors are not.
+    """
+    if factors.U.dtype.kind == "c":  # A tape refuses complex ops, but would trust a custom gradient.
+        return _pseudo_inverse(a, factors, kept, *targets)[0]
+    result: Tensor = custom_gradient(_pseudo_inverse)(a, factors, kept, *targets)
+    return result
+
+
+def _pseudo_inverse(
+    a: Tensor, factors: SVDResult, kept: Tensor, *targets: Tensor
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor | None]]]:
+    def gradient(g: Tensor) -> list[Tensor | None]:
+        inverse = _pseudo_solve(a, factors, kept)
+        for_a = _pinv_gradient(g @ targets[0].mT if targets else g, inverse, a, factors, kept)
+        return [for_a, None, None, *[inverse.mT @ g for _ in targets]]
+
+    u, values, vh = factors
+    right = _adjoint(u) @ targets[0] if targets else _adjoint(u)
+    return _adjoint(vh) @ (_reciprocals(values, kept)[..., None] * right), gradient
+
+
+def _pinv_gradient(g: Tensor, inverse: Tensor, a: Tensor, factors: SVDResult, kept: Tensor) -> Tensor:
+    if a.shape[-2] < a.shape[-1]:  # So that each square product below has the shorter side.
+        return _pinv_gradient(g.mT, inverse.mT, a.mT, SVDResult(factors.Vh.mT, factors.S, factors.U.mT), kept).mT
+    left, right = g.mT @ (inverse @ inverse.mT), inverse.mT @ (inverse @ g.mT)
+    at_fixed_rank = left - a @ (inverse @ left) + right - right @ (inverse @ a) - inverse.mT @ (g @ inverse.mT)
+    # That takes the dropped singular values to be zero. What follows is in proportion to them.
+    u, values, vh = factors
+    large, small = values[..., None], values[..., None, :]
+    pairs = kept[..., None] & ~kept[..., None, :]
+    weights = xp.where(pairs, small, 0) * _reciprocals(values, kept)[..., None] ** 2 / 2
+    inner = vh @ g @ u
+    even = (inner.mT + inner) * weights / xp.where(pairs, large - small, 1)
+    odd = (inner.mT - inner) * weights / xp.where(pairs, large + small, 1)
+    return unbroadcast(xp, at_fixed_rank + u @ (even + even.mT - odd + odd.mT) @ vh, a)
 
 
 def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -241,9 +284,9 @@ def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, T
     a, targets = (xp.astype(x, double, copy=False) for x in (a, b[:, None] if b.ndim == 1 else b))
     if isinstance(rcond, int | float) and not 0 < rcond < 1:
         rcond = float(np.finfo(double).epsneg)  # LAPACK's meaning for such a cutoff.
-    u, values, vh = svd(a, full_matrices=False)
-    kept = _significant(a, values, rcond)
-    x = _adjoint(vh) @ (_reciprocals(values, kept)[:, None] * (_adjoint(u) @ targets))
+    factors = svd(a, full_matrices=False)
+    values, kept = factors.S, _significant(a, factors.S, rcond)
+    x = _pseudo_solve(a, factors, kept, targets)
     rank = xp.sum(kept, dtype=xp.int32)
     if a.shape[0] > a.shape[1]:
         squares = xp.sum(_squared(a @ x - targets), axis=0, dtype=real)
@@ -257,6 +300,11 @@ def _squared(x: Tensor) -> Tensor:
     return xp.real(xp.conj(x) * x) if x.dtype.kind == "c" else xp.square(x)
 
 
+def _flat_at_zero(total: Tensor) -> Tensor:
+    """The same values. It stops a root's infinite slope, so that a norm's gradient at zero is 0 and not NaN."""
+    return xp.where(total == 0, 0, total)
+
+
 def vector_norm(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The `ord`-norm over the given axes, or over all. Order 0 counts the elements that are not zero."""
     if isinstance(ord, str):
@@ -264,7 +312,7 @@ def vector_norm(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = Fal
     x, ord = _floating(xp.asarray(x)), float(ord)
     axes = many_axes(as_axes(axis), x.ndim)
     if ord == 2:
-        return xp.sqrt(xp.sum(_squared(x), axis=axes, keepdims=keepdims))
+        return xp.sqrt(_flat_at_zero(xp.sum(_squared(x), axis=axes, keepdims=keepdims)))
     sizes = xp.abs(x)
     if ord == 0:
         return xp.sum(sizes != 0, axis=axes, dtype=sizes.dtype, keepdims=keepdims)
@@ -272,7 +320,7 @@ def vector_norm(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = Fal
         return xp.sum(sizes, axis=axes, keepdims=keepdims)
     if math.isinf(ord):
         return (xp.max if ord > 0 else xp.min)(sizes, axis=axes, keepdims=keepdims)
-    return xp.sum(sizes**ord, axis=axes, keepdims=keepdims) ** (1 / ord)
+    return _flat_at_zero(xp.sum(sizes**ord, axis=axes, keepdims=keepdims)) ** (1 / ord)
 
 
 def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro") -> Tensor:

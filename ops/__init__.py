@@ -3,6 +3,7 @@
 # Importing a chapter registers its ops, and a worker must know them all.
 from farhand.ops import (
     creation,
+    decompositions,
     display,
     dtypes,
     einsum,
@@ -20,6 +21,7 @@ from farhand.ops import (
 
 __all__ = [
     "creation",
+    "decompositions",
     "display",
     "dtypes",
     "einsum",

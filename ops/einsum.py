@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import string
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import Meta, Result
+from farhand.ops.base import Meta, Result, Shape
 from farhand.ops.rules import on_arrays
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
@@ -72,5 +73,37 @@ def _kernel(xp: Any, *operands: Any, subscripts: str, optimize: bool | str) -> A
     return xp.astype(xp.asarray(result), dtype, copy=False)
 
 
+def _gradient(xp: Any, g: Any, result: Any, *operands: Any, subscripts: str, optimize: bool | str) -> Any:
+    shapes = [getattr(x, "shape", ()) for x in operands]
+    terms, output = spell_out(subscripts, list(map(len, shapes)))
+
+    def for_operand(index: int) -> Any:
+        term, shape = terms[index], shapes[index]
+        others = [(output, g), *[pair for at, pair in enumerate(zip(terms, operands, strict=True)) if at != index]]
+        elsewhere = {axis for letters, x in others for axis in zip(letters, getattr(x, "shape", ()), strict=True)}
+        # An axis of length 1 may have been stretched, so it is summed. Along one that nobody shares, nothing varies.
+        varying = [
+            at
+            for at, (letter, length) in enumerate(zip(term, shape, strict=True))
+            if length != 1 and (letter, length) in elsewhere and term.index(letter) == at
+        ]
+        formula = ",".join(letters for letters, _ in others) + "->" + "".join(term[at] for at in varying)
+        gradient = xp.einsum(formula, *[x for _, x in others], optimize=optimize)
+        if len(varying) == len(shape):
+            return gradient
+        gradient = xp.reshape(gradient, _only(shape, varying))
+        for at, letter in enumerate(term):
+            if (first := term.index(letter)) != at:
+                diagonal = xp.reshape(xp.eye(shape[at], dtype=xp.bool), _only(shape, (first, at)))
+                gradient = xp.where(diagonal, gradient, 0)
+        return xp.broadcast_to(gradient, shape)
+
+    return [functools.partial(for_operand, index) for index in range(len(operands))]
+
+
+def _only(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple([length if axis in axes else 1 for axis, length in enumerate(shape)])
+
+
 # Unbounded, since the work grows with the product of all the lengths, however small each operand is.
-einsum = on_arrays("einsum", _kernel, _rule, bounded=False)
+einsum = on_arrays("einsum", _kernel, _rule, gradient=_gradient, bounded=False)

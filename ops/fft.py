@@ -9,6 +9,7 @@ import numpy as np
 
 from farhand.ops.base import Meta, Op, Result
 from farhand.ops.rules import on_arrays, one_axis, probe
+from farhand.protos.errors import UnimplementedError
 
 _NORMS = ("backward", "ortho", "forward")
 
@@ -31,7 +32,10 @@ def _transform(name: str, kernel: Callable[..., Any] | None = None) -> Op:
         shape[axis] = n // 2 + 1 if name == "rfft" else n
         return tuple(shape), probe(name, lambda sample: getattr(np.fft, name)(sample, n=2), x)
 
-    return on_arrays(f"fft.{name}", kernel, rule)
+    def gradient(*arguments: Any, **attrs: Any) -> Any:
+        raise UnimplementedError(f"fft.{name} works on complex numbers, and gradients cover real ones only")
+
+    return on_arrays(f"fft.{name}", kernel, rule, gradient=gradient)
 
 
 fft = _transform("fft")

@@ -1,10 +1,12 @@
 """Linear algebra. The last two axes are the matrix, and any before them are a batch.
 
-Only what needs BLAS or LAPACK is an op. `farhand.linalg` composes the rest.
+Only what needs BLAS or LAPACK is an op. The factorizations are in `decompositions`, and `farhand.linalg` composes the
+rest.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -71,73 +73,56 @@ def _solve_rule(a: Meta, b: Meta) -> Result:
     return broadcast(shapes, a.shape[:-2], b.shape[:-2]) + b.shape[-2:], dtype
 
 
-def _square(name: str, x: Meta) -> DType:
+def _solve_gradient(xp: Any, g: Any, x: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 1:
+        g, x = g[..., None], x[..., None]
+    pulled = functools.cache(lambda: xp.linalg.solve(a.mT, g))
+    return (
+        lambda: unbroadcast(xp, -pulled() @ x.mT, a),
+        lambda: unbroadcast(xp, pulled()[..., 0] if b.ndim == 1 else pulled(), b),
+    )
+
+
+def square_dtype(name: str, x: Meta) -> DType:
     need_matrix(name, x, square=True)
     return lapack_dtype(name, x)
 
 
-def _real(dtype: DType) -> DType:
+def real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 
 
 def _slogdet_rule(x: Meta) -> list[Result]:
-    dtype = _square("slogdet", x)
-    return [(x.shape[:-2], dtype), (x.shape[:-2], _real(dtype))]
+    dtype = square_dtype("slogdet", x)
+    return [(x.shape[:-2], dtype), (x.shape[:-2], real_dtype(dtype))]
 
 
-def _eigh_rule(x: Meta, name: str = "eigh") -> list[Result]:
-    dtype = _square(name, x)
-    return [(x.shape[:-1], _real(dtype)), (x.shape, dtype)]
+def _slogdet_gradient(xp: Any, g: Any, result: Any, x: Any) -> Any:
+    if g[1] is None:  # The sign is constant wherever it is continuous.
+        return (xp.zeros_like(x),)
+    return (g[1][..., None, None] * xp.linalg.inv(x).mT,)
 
 
-def _eig_rule(x: Meta, name: str = "eig") -> list[Result]:
-    dtype = np.promote_types(_square(name, x), np.complex64)
-    return [(x.shape[:-1], dtype), (x.shape, dtype)]
+def _det_gradient(xp: Any, g: Any, result: Any, x: Any) -> Any:
+    """The cofactors, in two ways, since a rule cannot branch on a value.
 
-
-def _as_complex(xp: Any, x: Any) -> Any:
-    """NumPy's `eig` is real whenever the values allow it, but a dtype must not depend on the data."""
-    return xp.astype(x, xp.result_type(x.dtype, xp.complex64), copy=False)
-
-
-def _svd_rule(x: Meta, name: str = "svd", *, full_matrices: bool = False) -> list[Result]:
-    need_matrix(name, x, square=False)
-    *batch, rows, columns = x.shape
-    count = min(rows, columns)
-    left, right = (rows, columns) if full_matrices else (count, count)
-    dtype = lapack_dtype(name, x)
-    return [((*batch, rows, left), dtype), ((*batch, count), _real(dtype)), ((*batch, right, columns), dtype)]
-
-
-def _qr_rule(x: Meta, *, mode: str) -> list[Result]:
-    if mode not in ("reduced", "complete"):
-        raise ValueError(f"qr: the mode must be 'reduced' or 'complete', not {mode!r}")
-    need_matrix("qr", x, square=False)
-    *batch, rows, columns = x.shape
-    inner = rows if mode == "complete" else min(rows, columns)
-    dtype = lapack_dtype("qr", x)
-    return [((*batch, rows, inner), dtype), ((*batch, inner, columns), dtype)]
+    The inverse fails at a singular matrix, and the SVD has no derivative of its own where singular values repeat.
+    """
+    u, values, vh = xp.linalg.svd(x, full_matrices=False)
+    diagonal = xp.eye(x.shape[-1], dtype=xp.bool)
+    row = values[..., None, :]
+    others = xp.prod(xp.where(diagonal, 1, row), axis=-1)
+    sign = xp.linalg.det(xp.stop_gradient(u @ vh))
+    from_svd = (u * (sign[..., None] * others)[..., None, :]) @ vh
+    nearly_singular = row[..., -1:] <= row[..., :1] * math.sqrt(np.finfo(x.dtype).eps)
+    from_inverse = result[..., None, None] * xp.linalg.inv(xp.where(nearly_singular, diagonal, x)).mT
+    return (g[..., None, None] * xp.where(nearly_singular, from_svd, from_inverse),)
 
 
 matmul = on_arrays("matmul", None, _matmul_rule, gradient=_matmul_gradient)
-solve = on_arrays("linalg.solve", None, _solve_rule)
-inv = on_arrays("linalg.inv", None, lambda x: (x.shape, _square("inv", x)))
-cholesky = on_arrays("linalg.cholesky", None, lambda x, *, upper: (x.shape, _square("cholesky", x)))
-det = on_arrays("linalg.det", None, lambda x: (x.shape[:-2], _square("det", x)))
-slogdet = on_arrays("linalg.slogdet", None, _slogdet_rule)
-qr = on_arrays("linalg.qr", None, _qr_rule)
-
-# These iterate until they converge, which can take long even for a small matrix.
-eigh = on_arrays("linalg.eigh", None, _eigh_rule, bounded=False)
-eigvalsh = on_arrays("linalg.eigvalsh", None, lambda x: _eigh_rule(x, "eigvalsh")[0], bounded=False)
-eig = on_arrays(
-    "linalg.eig", lambda xp, x: [_as_complex(xp, part) for part in xp.linalg.eig(x)], _eig_rule, bounded=False
+solve = on_arrays("linalg.solve", None, _solve_rule, gradient=_solve_gradient)
+inv = on_arrays(
+    "linalg.inv", None, lambda x: (x.shape, square_dtype("inv", x)), gradient=lambda xp, g, y, x: (-(y.mT @ g @ y.mT),)
 )
-eigvals = on_arrays(
-    "linalg.eigvals",
-    lambda xp, x: _as_complex(xp, xp.linalg.eigvals(x)),
-    lambda x: _eig_rule(x, "eigvals")[0],
-    bounded=False,
-)
-svd = on_arrays("linalg.svd", None, _svd_rule, bounded=False)
-svdvals = on_arrays("linalg.svdvals", None, lambda x: _svd_rule(x, "svdvals")[1], bounded=False)
+det = on_arrays("linalg.det", None, lambda x: (x.shape[:-2], square_dtype("det", x)), gradient=_det_gradient)
+slogdet = on_arrays("linalg.slogdet", None, _slogdet_rule, gradient=_slogdet_gradient)
