@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from farhand import random as random
     from farhand import special as special
     from farhand import testing as testing
+    from farhand._custom_ops import register_op as register_op
     from farhand._namespace import *  # noqa: F403
     from farhand.client.autodiff.custom import custom_gradient as custom_gradient
     from farhand.client.autodiff.custom import not_differentiable as not_differentiable
@@ -26,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from farhand.client.autodiff.functional import grad as grad
     from farhand.client.autodiff.functional import value_and_grad as value_and_grad
     from farhand.client.autodiff.tape import GradientTape as GradientTape
+    from farhand.client.calls import call as call
     from farhand.client.context import Context as Context
     from farhand.client.context import connect as connect
     from farhand.client.fetch import fetch as fetch
@@ -37,6 +39,8 @@ if _typing.TYPE_CHECKING:
     from farhand.cluster.device import Device as Device
     from farhand.cluster.local import LocalCluster as LocalCluster
     from farhand.cluster.spec import ClusterSpec as ClusterSpec
+    from farhand.ops.plugins import load_plugin as load_plugin
+    from farhand.ops.plugins import register_device as register_device
     from farhand.worker.server import Server as Server
 
 _MODULES = ("errors", "fft", "linalg", "nn", "protos", "random", "special", "testing")
@@ -51,6 +55,10 @@ _HOMES = {
     "connect": "client.context",
     "device": "client.scope",
     "fetch": "client.fetch",
+    "call": "client.calls",
+    "register_op": "_custom_ops",
+    "register_device": "ops.plugins",
+    "load_plugin": "ops.plugins",
     "GradientTape": "client.autodiff.tape",
     "grad": "client.autodiff.functional",
     "value_and_grad": "client.autodiff.functional",

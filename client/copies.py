@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from farhand.client import local
+from farhand.client import dispatch, local, signatures
 from farhand.client.sender import Payload
 from farhand.client.session import LOST, MAX_QUEUED_BYTES, Session
 from farhand.client.value import Place, Role, Value
 from farhand.client.waiting import Future, wait_on
+from farhand.ops.devices import CPU, move, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Failure
 
@@ -19,7 +20,7 @@ _MAX_DEPTH = 2
 
 def on(value: Value, place: Place, site: int) -> Value:
     """The value at `place`. A copy is remembered for as long as the original lives, unless it may have failed."""
-    return value if value.place.session is place.session else all_on([value], place, site)[0]
+    return value if value.place is place else all_on([value], place, site)[0]
 
 
 def all_on(values: Sequence[Value], place: Place, site: int) -> list[Value]:
@@ -29,14 +30,16 @@ def all_on(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     there: dict[Value, Value] = {}
     missing: dict[Session | None, dict[Value, None]] = {}
     for value in values:
-        if value.place.session is not target:
+        if value.place.session is not target or value.place.kind != place.kind:
             original = value.same or value
             if (copy := remembered(original, place)) is not None:
                 there[original] = copy
             else:
                 missing.setdefault(value.place.session, {})[original] = None
     for source, group in missing.items():
-        if source is None:
+        if source is target:
+            made = list(group)
+        elif source is None:
             assert target is not None
             made = [_upload(value, place, target, site) for value in group]
         elif target is None:
@@ -44,10 +47,19 @@ def all_on(values: Sequence[Value], place: Place, site: int) -> list[Value]:
         else:
             made = _transfer(list(group), place, site)
         for value, copy in zip(group, made, strict=True):
+            if source is target or place.kind != CPU:
+                copy = _converted(copy, place, site)
             there[value] = copy
             if value.role is Role.TENSOR and _depth(value) < _MAX_DEPTH:
                 _remember(value, copy, epoch)
     return [there.get(value.same or value, value) for value in values]
+
+
+def _converted(value: Value, place: Place, site: int) -> Value:
+    """Between tasks arrays travel as NumPy's, and each accelerator has arrays of its own."""
+    [result] = dispatch.issue(signatures.look_up(move, [value], {}), [value], place, None, site)
+    result.dtype = value.dtype
+    return result
 
 
 def remembered(value: Value, place: Place) -> Value | None:
@@ -102,7 +114,7 @@ def _new_copy(value: Value, place: Place, session: Session, site: int) -> Value:
 
 
 def _upload(value: Value, place: Place, session: Session, site: int) -> Value:
-    data = local.content(value)
+    data = on_host(local.content(value))
     session.wait_for_room(for_bytes=True)
     copy = _new_copy(value, place, session, site)
     if isinstance(data, Failure):

@@ -57,7 +57,7 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     else:
         signature = cached.get(tuple(key))
         if signature is not None and signature.meta is not None and place is not None:
-            session = place.session
+            session = place.direct
             if (
                 session is not None
                 and session.queue.qsize() < session.room
@@ -91,7 +91,7 @@ def apply_on(device: str | Device | None, op: Op, /, *operands: Any, like: Array
 def apply_many(op: Op, /, *operands: Any, **attrs: Any) -> tuple[Tensor, ...]:
     """Issues an op that has any number of results."""
     arguments = [as_operand(operand) for operand in operands]
-    for argument in arguments:
+    for argument in arguments if op.infer is not None else ():
         if isinstance(argument, Value):
             reading.resolve(argument)  # Only the result rule knows how many results there are.
     return tuple(map(Tensor._of, run(op, arguments, attrs, _here())))
@@ -213,7 +213,7 @@ def issue(
     for operand in operands:
         kind = type(operand)
         item.append(operand.id if kind is Value else encoding.sealed(operand) if kind is np.float64 else operand)
-    session.put((signature.call, item))
+    session.put((signature.call if place.direct else signature.call.on(place.kind), item))
     session.issued = stamp = next_id()
     if op.updates:
         session.updated = stamp

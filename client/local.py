@@ -13,6 +13,7 @@ from farhand.client.signatures import Signature
 from farhand.client.value import CLIENT, Place, Value
 from farhand.client.waiting import Future
 from farhand.ops.base import meta
+from farhand.ops.devices import CPU, Resident
 from farhand.protos import encoding
 from farhand.protos.errors import Failure
 from farhand.worker import memory
@@ -20,7 +21,7 @@ from farhand.worker.executor import bind, settle
 from farhand.worker.task import Counters, Task
 from farhand.worker.variables import Handle, Owner
 
-TASK = Task(CLIENT.task)
+TASK = Task(CLIENT.task, allow_code=True, is_client=True)
 counters = Counters()
 owners: Roster[Owner] = Roster()
 _live: Roster[Value] = Roster()
@@ -51,7 +52,7 @@ def snapshot(data: Any, dtype: Any = None) -> NDArray[Any]:
 
 def hold(place: Place, data: Any, op: str, site: int, known: Any = None) -> Value:
     """A value on the client."""
-    if known is None and isinstance(data, np.ndarray):
+    if known is None and isinstance(data, np.ndarray | Resident):
         known = meta(data.shape, data.dtype)
     value = Value(place, known, 0, op, site)
     value.data = data
@@ -79,9 +80,9 @@ def run(
     if failure is None:
         try:
             with np.errstate(all="ignore"):
-                if op.in_place and not donated:
+                if op.in_place and not donated and place.kind == CPU:
                     arguments[0] = arguments[0].copy()
-                result = bind(op, call.attrs, owner, call.nbytes)(*arguments)
+                result = bind(op, call.attrs, owner, call.nbytes, place.kind)(*arguments)
             results = [result] if signature.single else result or ()
             counters.ops_run += 1
         except Exception as error:
@@ -102,5 +103,7 @@ def usage() -> tuple[int, int]:
     held = [value.data for value in _live]
     held = [data.answer if isinstance(data, Future) and data.done else data for data in held]
     cells = {data.cell for data in held if isinstance(data, Handle)} | set(TASK.shared.copy().values())
-    arrays = [data for data in held if isinstance(data, np.ndarray)] + [array for cell in cells for array in cell.box]
+    arrays = [data for data in held if isinstance(data, np.ndarray | Resident)] + [
+        array for cell in cells for array in cell.box
+    ]
     return len(arrays), memory.total_bytes(arrays)

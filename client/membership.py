@@ -69,7 +69,7 @@ class Membership:
         self.policy, self.default_device = policy, default
         self.counters = Counters()
         self.links: dict[str, Link] = {}
-        self.topology, self.view = Topology([client], {}), View()
+        self.topology, self.view = Topology(client, [], {}), View()
         self.closed = ""
         self.unflushed: set[Session] = set()  # Those with a send that some later wait may depend on.
         self.downloads: Roster[Future] = Roster()  # Copies to the client, which `sync` waits for.
@@ -112,7 +112,7 @@ class Membership:
             links = [(link, link.session) for link in self.links.values()]
             filters = {session.task: tuple(map(Device, session.identity.device_filters)) for _, session in links}
             places = [place for _, session in links for place in session.places]
-            self.topology = Topology([self.client, *places], filters | self._filters)
+            self.topology = Topology(self.client, places, filters | self._filters)
             self.view = View(peers=[*self._departed, *(_peer(session, link.down) for link, session in links)])
         for _, session in links:
             if session.up:

@@ -12,6 +12,7 @@ from farhand.client.session import LOST
 from farhand.client.value import Value
 from farhand.client.waiting import Future, wait_for
 from farhand.ops.base import Meta, meta
+from farhand.ops.devices import on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, Failure
 
@@ -84,7 +85,9 @@ def _error(failure: Failure, value: Value, quietly: bool) -> Error:
 def arrays(values: Sequence[Value], deadline: float | None, *, quietly: bool = False) -> list[NDArray[Any]]:
     """Arrays that the caller may keep and change."""
     answers = ask(wire.FETCH, values, deadline, quietly=quietly)
-    return [array if value.place.session else array.copy() for value, array in zip(values, answers, strict=True)]
+    return [
+        array if value.place.session else on_host(array).copy() for value, array in zip(values, answers, strict=True)
+    ]
 
 
 def resolve(value: Value, deadline: float | None = None, *, quietly: bool = False) -> Meta:

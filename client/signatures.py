@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from farhand.client.value import Number, Value
 from farhand.ops.base import DType, Meta, Op, meta
+from farhand.ops.devices import CPU
 from farhand.protos import encoding, wire
 from farhand.protos.errors import ResourceExhaustedError
 
@@ -31,15 +33,24 @@ class Call:
     that defining a call adds to a batch, with its one use if it is wide.
     """
 
-    __slots__ = ("attrs", "definition", "nbytes", "op", "reuses_buffer", "size", "wide")
+    __slots__ = ("_elsewhere", "attrs", "definition", "nbytes", "op", "reuses_buffer", "size", "wide")
 
     def __init__(
         self, op: Op, attrs: dict[str, Any], scalars: tuple[bool, ...], nbytes: int, quick: bool, width: int = 0
     ) -> None:
         self.op, self.attrs, self.nbytes = op, attrs, nbytes
         self.reuses_buffer = op.in_place and nbytes > 0
-        self.definition = (op.name, encoding.pack(attrs), scalars, nbytes, quick)
+        self.definition = (op.name, encoding.pack(attrs), scalars, nbytes, quick, CPU)
         self.size, self.wide = len(self.definition[1]) + width, width > _WIDE_BYTES
+        self._elsewhere: dict[str, Call] = {}
+
+    def on(self, device: str) -> Call:
+        """The same call for an accelerator."""
+        if (call := self._elsewhere.get(device)) is None:
+            call = copy.copy(self)
+            call.definition, call.reuses_buffer, call._elsewhere = (*self.definition[:4], False, device), False, {}
+            self._elsewhere[device] = call
+        return call
 
 
 class Signature:

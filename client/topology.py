@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 
 from farhand.client.value import CLIENT, Place
 from farhand.cluster.device import Device, matches
+from farhand.ops.devices import ACCELERATORS
 from farhand.protos.errors import InvalidArgumentError
 
 
 class Topology:
-    def __init__(self, places: Iterable[Place], filters: Mapping[str, tuple[Device, ...]]) -> None:
-        self.places = sorted(places, key=lambda place: (place.device.job, place.device.task))
-        self._filters = filters
+    def __init__(self, client: Place, remote: Iterable[Place], filters: Mapping[str, tuple[Device, ...]]) -> None:
+        self._client, self._remote, self._filters = client, list(remote), filters
         self._matching: dict[Device, list[Place]] = {}
 
+    @property
+    def places(self) -> list[Place]:
+        """The client's accelerators are looked up each time, since it may load a plugin whenever it likes."""
+        own = [_accelerator(self._client.task, name) for name in list(ACCELERATORS)]
+        return sorted([self._client, *own, *self._remote], key=lambda place: (place.device.job, place.device.task))
+
     def matching(self, pattern: Device) -> list[Place]:
-        found = self._matching.get(pattern)
-        if found is None:
-            found = [place for place in self.places if matches(pattern, place.device)]
-            if found:
-                self._matching[pattern] = found
-        return found
+        return [place for place in self.places if matches(pattern, place.device)]
 
     def find(self, pattern: Device) -> list[Place]:
         """The matching places, of which there is at least one."""
-        if found := self.matching(pattern):
-            return found
-        if matches(pattern, CLIENT.device):
-            return [CLIENT]  # Tensors from before a ServerDef renamed the client still give this name.
-        known = ", ".join(place.name for place in self.places)
-        hint = "" if len(self.places) > 1 else ". Open a context with fh.connect to reach a cluster"
-        raise InvalidArgumentError(f"unknown device {pattern}. The known devices are {known}{hint}")
+        if (found := self._matching.get(pattern)) is None:
+            # Tensors from before a ServerDef renamed the client still give its old name.
+            found = self.matching(pattern) or ALONE.matching(pattern)
+            if not found:
+                known = ", ".join(place.name for place in self.places)
+                hint = "" if self._remote else ". Open a context with fh.connect to reach a cluster"
+                raise InvalidArgumentError(f"unknown device {pattern}. The known devices are {known}{hint}")
+            self._matching[pattern] = found
+        return found
+
+    def has(self, device: Device) -> bool:
+        try:
+            return bool(self.find(device))
+        except InvalidArgumentError:
+            return False
 
     def check_filters(self, source: Place, target: Place) -> None:
         for own, other in ((source, target), (target, source)):
@@ -43,4 +53,9 @@ class Topology:
                 )
 
 
-ALONE = Topology([CLIENT], {})
+@functools.cache
+def _accelerator(task: str, name: str) -> Place:
+    return Place(Device(f"{task}/device:{name}"), None)
+
+
+ALONE = Topology(CLIENT, [], {})

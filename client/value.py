@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from farhand.cluster.device import Device, parse_task, task_name
 from farhand.ops.base import DType, Meta
+from farhand.ops.devices import CPU
 from farhand.protos.errors import Error, Failure
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ next_id = itertools.count(1).__next__
 class Place:
     """A device of one incarnation of a task. Without a session, it is in the client's own process."""
 
-    __slots__ = ("device", "name", "session", "task")
+    __slots__ = ("device", "direct", "kind", "name", "session", "task")
 
     def __init__(self, device: Device, session: Session | None) -> None:
         self.device, self.session = device, session
-        self.name = str(device)
+        self.name, self.kind = str(device), f"{device.type}:{device.index}"
+        self.direct = session if self.kind == CPU else None  # Where the hot path may queue ops.
         self.task = task_name(*parse_task(device))
 
 

@@ -198,6 +198,7 @@ class Launcher:
         # Other users can read a process's arguments, but not its environment.
         environment = {**os.environ, "FARHAND_TOKEN": self._access.token or ""}
         environment[ENVIRONMENT_VARIABLE] = self._access.credentials.path if self._access.credentials else ""
+        environment["_FARHAND_PATH"] = json.dumps([os.path.abspath(folder) for folder in sys.path])
         package = Path(__file__).parents[1]
         folder = str(package.parent)
         # This program may have found farhand beside its script, where a fresh interpreter would not look.

@@ -8,7 +8,8 @@ import numbers
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any, Self
 
 from farhand.cluster.access import Access
@@ -25,6 +26,8 @@ _ANY_PORT = "127.0.0.1:0"
 
 # Each worker option, and the worker command's arguments for a value of it.
 _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
+    "allow_code": lambda allowed: ["--allow-code"] if allowed else [],
+    "plugins": lambda plugins: [f"--plugin={name}" for name in _names(plugins)],
     "memory_limit": lambda size: ["--memory-limit", str(parse_size(size))],
     "threads": lambda count: ["--threads", str(_count(count, least=1))],
 }
@@ -47,7 +50,7 @@ class LocalCluster:
         self, jobs: Mapping[str, int], *, credentials: CredentialsPath | None = None, **worker_options: Any
     ) -> None:
         self._next_index = _read_counts(jobs)
-        self._options = _read_options(worker_options)
+        self._options = _read_options({"allow_code": True, **worker_options})
         self._token = secrets.token_hex(32)
         self._access = Access(self._token, Credentials.resolve(credentials))
         self._owner = os.getpid()
@@ -260,3 +263,11 @@ def _read_options(options: dict[str, Any]) -> dict[str, list[str]]:
             with located(name):
                 arguments[name] = _OPTIONS[name](value)
     return arguments
+
+
+def _names(given: Any) -> list[str]:
+    names = [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else list(given)
+    names = [name.__name__ if isinstance(name, ModuleType) else name for name in names]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise InvalidArgumentError(f"it must be a list of names or paths, but is {given!r}.")
+    return [os.fspath(name) for name in names]

@@ -82,6 +82,8 @@ class Op:
     """Its first operand is a variable that it changes, and it has no output."""
     bounded: bool = True
     """It is quick whenever its operands and results are small, and never blocks."""
+    plugin: bool = False
+    """A user registered it."""
 
     def __post_init__(self) -> None:
         self.at_home = self.at_home or self.view or self.in_place or self.updates
@@ -93,6 +95,9 @@ class Op:
             return functools.partial(self.kernel, xp, **attrs)
         function: Callable[..., Any] = functools.reduce(getattr, self.name.split("."), xp)
         return functools.partial(function, **attrs) if attrs else function
+
+    def compute(self, xp: Any, /, *operands: Any, **attrs: Any) -> Any:
+        return self.bind(xp, attrs)(*operands)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

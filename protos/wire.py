@@ -15,7 +15,7 @@ PROTOCOL_VERSION = 1
 FREE: Final = -1  # id
 DEFINE: Final = (
     -2
-)  # (slot, op, attributes, which operands are scalars, bytes to allocate if LARGE, whether it is quick)
+)  # (slot, op, attributes, which operands are scalars, bytes to allocate if LARGE, if it is quick, device)
 PUT: Final = -3  # (site, output, array or failure)
 UPLOAD: Final = -4  # (site, output, dtype, shape); raw commands with the bytes follow
 SEND: Final = -5  # (pin, ids, receiver's serial)

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from farhand.ops.base import REGISTRY, Op
+from farhand.ops.devices import ACCELERATORS, CPU, Accelerator, move, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Failure, NotFoundError
+from farhand.worker import variables
 from farhand.worker.task import Counters, Task
 from farhand.worker.variables import Handle, Owner
 
@@ -31,9 +33,11 @@ def settle(result: Any) -> Any:
     return np.asarray(result) if isinstance(result, np.generic | bool | int | float | complex) else result
 
 
-def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int) -> Callable[..., Any]:
+def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int, device: str) -> Callable[..., Any]:
     """The op as a function of its operands, held to the task's memory limit."""
-    kernel = op.bind(owner if op.stateful else owner.task.xp, attrs)
+    if device != CPU:
+        return _bind_to(ACCELERATORS[device], op, attrs, owner)
+    kernel = op.bind(owner if op.stateful else np, attrs)
     memory = owner.task.memory
     if op.in_place or (memory.limit is None and not nbytes):
         return kernel
@@ -49,25 +53,43 @@ def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int) -> Callable[.
     return limited
 
 
+def _bind_to(device: Accelerator, op: Op, attrs: dict[str, Any], owner: Owner) -> Callable[..., Any]:
+    if op is move:
+        return device.hold
+    if not op.stateful:
+        return lambda *operands: device.run(op, op.compute, operands, attrs)
+    kernel = op.bind(owner, attrs)
+
+    def run(*operands: Any) -> Any:
+        # Variables hold an accelerator's arrays as they are. User code and files deal in NumPy's.
+        result = kernel(*(operands if op.updates or op is variables.create else map(on_host, operands)))
+        return device.hold(result) if isinstance(result, np.ndarray | np.generic) else result
+
+    return run
+
+
 class Step:
     """A call that the client has defined: an op with its attributes, ready to run."""
 
-    __slots__ = ("form", "name", "op", "run", "scalars", "takes_over")
+    __slots__ = ("form", "name", "op", "run", "scalars", "takes_over", "writes")
 
-    def __init__(self, name: str, attrs: bytes, scalars: tuple[bool, ...], nbytes: int, owner: Owner) -> None:
-        self.name, self.scalars = name, scalars
-        self.op = op = REGISTRY.get(name)
-        self.form = _GENERAL
+    def __init__(self, definition: Sequence[Any], owner: Owner) -> None:
+        self.name, attrs, self.scalars, nbytes, _, device = definition
+        self.op = op = REGISTRY.get(self.name)
+        self.form, self.writes = _GENERAL, False
         self.takes_over = False  # Whether `run` gets the operands as one list, so that it can tell who else holds them.
         if op is None:
             self.run: Callable[..., Any] = self._unknown
             return
-        self.run = bind(op, encoding.unpack(attrs), owner, nbytes)
-        if not op.in_place:
-            self.form = _FORMS.get(scalars, _GENERAL)
+        self.run = bind(op, encoding.unpack(attrs), owner, nbytes, device)
+        self.writes = op.in_place and device == CPU
+        if not self.writes:
+            self.form = _FORMS.get(self.scalars, _GENERAL)
 
     def _unknown(self, *operands: Any) -> None:
-        raise NotFoundError(f"this worker has no op named {self.name!r}")
+        raise NotFoundError(
+            f"this worker has no op named {self.name!r}. Start it with --plugin, naming the module that registers it"
+        )
 
 
 class Executor:
@@ -152,11 +174,11 @@ class Executor:
             values.clear()
 
     def _define(self, item: Any) -> None:
-        slot, name, attrs, scalars, nbytes, quick = item
+        slot, *definition = item
         if not 0 <= slot < wire.CALL_SLOTS:
             raise ValueError(f"call slot {slot} is out of range")
-        self.steps[slot] = Step(name, attrs, scalars, nbytes, self.owner)
-        (self.quick.add if quick else self.quick.discard)(slot)
+        self.steps[slot] = Step(definition, self.owner)
+        (self.quick.add if definition[4] else self.quick.discard)(slot)
 
     def _free(self, handle: int) -> None:
         for values in (self.table, self.failed, self.offers):
@@ -165,7 +187,7 @@ class Executor:
     def _run_general(self, step: Step, item: Any) -> Any:
         table = self.table
         operands = [given if scalar else table[given] for scalar, given in zip(step.scalars, item[2:], strict=True)]
-        if step.op is None or not (step.op.in_place or step.takes_over):
+        if not (step.writes or step.takes_over):
             return step.run(*operands)
         # The frees that follow a write are those of the value that it replaces, and of that value's views.
         for code, handle in self.upcoming():
@@ -179,7 +201,7 @@ class Executor:
             for index in range(1, len(operands)):
                 if type(operands[index]) is np.ndarray and np.may_share_memory(operands[0], operands[index]):
                     operands[index] = operands[index].copy()
-            operands[0] = self.task.memory.writable(operands, self.task.xp)
+            operands[0] = self.task.memory.writable(operands)
             return step.run(*operands)
         except Exception as error:
             return Failure.of(error, self.task.name, step.name, item[0])  # The inputs may be gone from the table.

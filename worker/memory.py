@@ -100,12 +100,12 @@ class Memory:
         array: NDArray[Any] = self.track(np.empty(shape, dtype))
         return array
 
-    def writable(self, box: list[Any], xp: Any) -> Any:
+    def writable(self, box: list[Any]) -> Any:
         """`box[0]` if nobody else holds it, else a copy."""
         if held_alone(box):
             return box[0]
         self.check(box[0].nbytes)
-        return self.track(xp.asarray(box[0], copy=True))
+        return self.track(box[0].copy("K"))
 
     def _make_room(self, nbytes: int, limit: int) -> None:
         while self._freed:

@@ -19,9 +19,9 @@ class Program:
         calls, self._batch, self._arrays, self._numbers, self._outputs = encoding.unpack(code)
         self._inner = inner = Executor(outer.task)
         inner.owner, inner.counters, inner.handlers = outer.owner, outer.counters, {}
-        for slot, (name, attrs, scalars, nbytes, _, reuses) in enumerate(calls):
-            inner.steps[slot] = step = Step(name, attrs, scalars, nbytes, outer.owner)
-            if reuses is not None and isinstance(ufunc := getattr(np, name, None), np.ufunc):
+        for slot, (*definition, reuses) in enumerate(calls):
+            inner.steps[slot] = step = Step(definition, outer.owner)
+            if reuses is not None and isinstance(ufunc := getattr(np, step.name, None), np.ufunc):
                 step.run, step.form, step.takes_over = _reusing(ufunc, step.run, reuses), 0, True
 
     def run(self, outer: Executor, arrays: Sequence[int], numbers: Sequence[Any], outputs: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from farhand.cluster.channels import Dialer
+from farhand.ops.devices import ACCELERATORS, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Error, Failure
 from farhand.protos.worker_pb2 import Report
@@ -78,6 +79,9 @@ class Runner:
         batch = encoding.unpack(body)
         codes = batch[::2]
         if len(codes) > _QUICK_ENTRIES or not self.executor.quick.issuperset(codes):
+            return None
+        # A read from an accelerator waits for its kernels.
+        if ACCELERATORS and (wire.FETCH in codes or wire.SEND in codes):
             return None
         self._inline = True
         self.executor.run(batch)
@@ -191,9 +195,15 @@ class Runner:
                 self._upload = None
                 self._arrive((output,), assembly.items)
 
+    def _on_host(self, value: Any) -> Any:
+        try:
+            return on_host(value)
+        except Exception as error:  # A plugin's.
+            return Failure.of(error, self._task.name)
+
     def _parcel(self, handles: tuple[int, ...]) -> tuple[list[encoding.Item], int]:
         refusal = Failure("InvalidArgumentError", "only arrays can leave the task that they live on", self._task.name)
-        values = map(self.executor.look_up, handles)
+        values = [self._on_host(self.executor.look_up(handle)) for handle in handles]
         items = [value if isinstance(value, np.ndarray | Failure) else refusal for value in values]
         nbytes = encoding.nbytes(items)
         self.executor.counters.bytes_sent += nbytes
@@ -233,7 +243,7 @@ class Runner:
     def _describe(self, item: Any) -> None:
         request, handle = item
         value = self.executor.look_up(handle)
-        self._answer(request, value if isinstance(value, Failure) else (tuple(value.shape), value.dtype))
+        self._answer(request, value if isinstance(value, Failure) else (value.shape, value.dtype))
 
     def _query(self, item: Any) -> None:
         request, name, arguments = item

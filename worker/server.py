@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any, Self
 
 import grpc
@@ -18,6 +19,8 @@ from farhand.cluster.channels import SERVER_OPTIONS
 from farhand.cluster.credentials import CredentialsPath
 from farhand.cluster.description import Description, describe
 from farhand.cluster.sizes import parse_size
+from farhand.ops.devices import ACCELERATORS, CPU
+from farhand.ops.plugins import load_plugin
 from farhand.protos import errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Identity
@@ -36,7 +39,8 @@ class Server:
     must show `token` and `credentials` (a file from `farhand keygen`), where those are set. Off loopback it needs
     credentials, or else `insecure=True`.
 
-    `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`.
+    `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. `allow_code` lets
+    clients use `fh.call`, and `plugins` are loaded into this process.
     """
 
     def __init__(
@@ -48,6 +52,8 @@ class Server:
         credentials: CredentialsPath | None = None,
         insecure: bool = False,
         memory_limit: int | str | None = None,
+        allow_code: bool = False,
+        plugins: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         description = server_def if isinstance(server_def, Description) else describe(server_def)
         name = description.own_task
@@ -66,6 +72,13 @@ class Server:
                 f"{name} would listen on {self.address}, where other machines can reach it, without encryption. "
                 "Pass --credentials with a file from 'farhand keygen FILE', or --insecure if you trust the network"
             )
+        if allow_code and not (self._access.token or self._access.credentials):
+            raise errors.FailedPreconditionError(
+                f"{name} would run the code of anyone who can reach it. --allow-code needs a token or credentials"
+            )
+        self._allow_code = allow_code
+        for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
+            load_plugin(plugin)
         self._lock = threading.RLock()  # Guards `_serving`.
         self._serving: tuple[grpc.aio.Server, Service] | None = None
         self._stopped = threading.Event()
@@ -150,10 +163,10 @@ class Server:
             version=VERSION,
             task=self._name,
             incarnation=os.urandom(16).hex(),
-            devices=["CPU:0"],
+            devices=[CPU, *ACCELERATORS],
             device_filters=self._filters,
         )
-        service = Service(Task(self._name, Memory(self._limit)), identity, self._access)
+        service = Service(Task(self._name, Memory(self._limit), self._allow_code), identity, self._access)
         server = grpc.aio.server(handlers=[_Gate(self._access), service.handler()], options=SERVER_OPTIONS)
         try:
             if (credentials := self._access.credentials) is None:

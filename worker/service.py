@@ -25,6 +25,7 @@ from farhand.worker.leases import Verdict
 from farhand.worker.programs import Program
 from farhand.worker.session import Session, Writer
 from farhand.worker.task import Counters, Task
+from farhand.worker.user_code import Stored
 from farhand.worker.variables import Handle
 
 _log = logging.getLogger("farhand.worker")
@@ -171,7 +172,7 @@ class Service:
             for value in executor.table.copy().values():
                 if isinstance(value, Handle):
                     cells.add(value.cell)
-                elif not isinstance(value, Program):
+                elif not isinstance(value, Program | Stored):
                     values.append(value)
             values += [item for items in executor.offers.copy().values() for item in items]
         values += [array for cell in cells for array in cell.box.copy()]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from farhand.worker.memory import Memory
 
@@ -34,6 +32,7 @@ class Task:
 
     name: str
     memory: Memory = field(default_factory=Memory)
-    xp: Any = np
+    allow_code: bool = False
+    is_client: bool = False
     shared: dict[tuple[str, str], Cell] = field(default_factory=dict)  # By container and name.
     shared_lock: threading.RLock = field(default_factory=threading.RLock)

@@ -6,21 +6,22 @@ what was read never changes.
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from farhand.ops import indexing
-from farhand.ops.base import REGISTRY, Meta, Result, define, meta
+from farhand.ops.base import REGISTRY, Meta, Op, Result, define, meta
+from farhand.ops.devices import Resident
 from farhand.ops.rules import stretches
 from farhand.protos.errors import FailedInputError, FailedPreconditionError, Failure, InvalidArgumentError
 from farhand.worker.task import Task
 
 _KEPT_FAILURES = 16  # Per variable and context. Repeats of one failure count once.
+_WRITE = Op("write", None, lambda target, *operands, **attrs: (target.shape, target.dtype), in_place=True)
 
 
 class Cell:
@@ -123,24 +124,38 @@ def _updating(change: Callable[..., Any]) -> Callable[..., None]:
     """The kernel that applies `change(xp, array, ...)`, which must check its arguments before it writes."""
 
     def kernel(owner: Owner, handle: Handle, *operands: Any, **attrs: Any) -> None:
-        cell, task = handle.cell, owner.task
+        cell = handle.cell
         with cell.lock:
             cell.check()
-            array = task.memory.writable(cell.box, task.xp)
-            change(task.xp, array, *operands, **attrs)
-            cell.box[0] = array
+            if type(cell.box[0]) is Resident:
+                cell.box[0] = _changed_copy(cell.box[0], change, operands, attrs)
+            else:
+                array = owner.task.memory.writable(cell.box)
+                change(np, array, *operands, **attrs)
+                cell.box[0] = array
 
     return kernel
 
 
+def _changed_copy(old: Resident, change: Callable[..., Any], operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def kernel(xp: Any, array: Any, /, *rest: Any, **options: Any) -> Any:
+        change(xp, array, *rest, **options)
+        return array
+
+    return old.device.run(_WRITE, kernel, [old, *operands], attrs)
+
+
+def _fill(xp: Any, array: Any, value: Any) -> None:
+    array[...] = value
+
+
 def _assign(owner: Owner, handle: Handle, value: Any) -> None:
-    cell, xp = handle.cell, owner.task.xp
-    if getattr(value, "dtype", None) is not cell.dtype or isinstance(value, np.generic) or value.shape != cell.shape:
-        owner.task.memory.check(math.prod(cell.shape) * cell.dtype.itemsize)
-        value = xp.asarray(xp.broadcast_to(xp.asarray(value, dtype=cell.dtype), cell.shape), copy=True)
+    cell = handle.cell
+    if not isinstance(value, np.ndarray | Resident) or (value.shape, value.dtype) != (cell.shape, cell.dtype):
+        return _updating(_fill)(owner, handle, value)
     with cell.lock:
         cell.check()
-        cell.box[0] = owner.task.memory.track(value)
+        cell.box[0] = value
 
 
 def _add(xp: Any, array: Any, value: Any) -> None:
@@ -152,7 +167,7 @@ def _subtract(xp: Any, array: Any, value: Any) -> None:
 
 
 def _scatter_add(xp: Any, array: Any, rows: Any, values: Any) -> None:
-    np.add.at(array, rows, values)
+    xp.add.at(array, rows, values)
 
 
 def _add_rows(xp: Any, array: Any, sign: int, *parts: Any) -> None:

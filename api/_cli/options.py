@@ -9,6 +9,10 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_positive, metavar="N", help="threads in a worker's BLAS pool")
     parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
     parser.add_argument(
+        "--plugin", action="append", default=[], metavar="MODULE", help="load ops or devices from a module or .py file"
+    )
+    parser.add_argument("--allow-code", action="store_true", help="run clients' Python functions, for fh.call")
+    parser.add_argument(
         "--credentials", metavar="FILE", help="use mutual TLS, with a file from keygen (or set FARHAND_CREDENTIALS)"
     )
 

@@ -42,7 +42,12 @@ def run(args: argparse.Namespace) -> int:
     with (
         contextlib.closing(StopSignal()) as stop_signal,
         LocalCluster(
-            jobs, threads=args.threads, memory_limit=args.memory_limit, credentials=args.credentials
+            jobs,
+            threads=args.threads,
+            memory_limit=args.memory_limit,
+            credentials=args.credentials,
+            plugins=args.plugin,
+            allow_code=args.allow_code,
         ) as cluster,
         _published(token_file, cluster.token + "\n"),
         _published(out, _cluster_file(cluster.spec, token_file.name, toml=out.suffix.lower() == ".toml")),

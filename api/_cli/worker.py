@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: os._exit(0))
     if args.parent is not None:
         end_with_parent(args.parent)
+        # Last in line, so that the client's functions and plugins import here but its files shadow nothing.
+        sys.path += [folder for folder in json.loads(os.environ.pop("_FARHAND_PATH", "[]")) if folder not in sys.path]
     if args.threads is not None:
         limit_threads(args.threads)
     try:
@@ -90,6 +92,8 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         credentials=args.credentials,
         insecure=args.insecure,
         memory_limit=memory_limit,
+        allow_code=args.allow_code,
+        plugins=args.plugin,
     )
     server.start()
     return server, str(description.own_task)

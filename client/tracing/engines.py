@@ -68,7 +68,7 @@ def _all_slots(graph: Graph) -> list[Slot]:
 
 def _evaluate(node: Node, known: dict[Slot, Any]) -> list[Any] | None:
     op = REGISTRY[node.op]
-    if op.stateful or not op.bounded or not node.device.endswith("CPU:0") or not all(map(_small, node.outputs)):
+    if op.stateful or not op.bounded or not node.device.endswith("/device:CPU:0") or not all(map(_small, node.outputs)):
         return None
     if not all(slot in known and _small(slot) for slot in node.slots):
         return None

@@ -20,7 +20,7 @@ from farhand.client.tracing.plan import Plan
 from farhand.client.tracing.replay import replay
 from farhand.client.tracing.symbols import TracedFloat
 from farhand.client.tracing.trace import Trace
-from farhand.client.value import CLIENT, Number, Symbol, Value
+from farhand.client.value import Number, Symbol, Value
 from farhand.client.variable import Variable
 from farhand.ops.base import identity
 from farhand.protos.errors import InvalidArgumentError
@@ -181,9 +181,7 @@ class Function(Generic[P, R]):
         traced = self._traces.get(key)
         topology = ALONE if context is None else context.topology
         # A partial device name may have led to a task that has since left.
-        if traced is not None and not all(
-            topology.matching(device) or device == CLIENT.device for device in traced.plan.devices
-        ):
+        if traced is not None and not all(map(topology.has, traced.plan.devices)):
             traced = None
         self._note(traced is None)
         if traced is None:

@@ -16,6 +16,7 @@ from farhand.client.tracing.graph import Graph, Node, Slot
 from farhand.client.value import CLIENT, Place, Role, Value, next_id
 from farhand.cluster.device import Device
 from farhand.ops.base import REGISTRY, identity, meta
+from farhand.ops.devices import CPU
 from farhand.protos import encoding, wire
 from farhand.protos.errors import InvalidArgumentError, ResourceExhaustedError
 
@@ -77,6 +78,7 @@ class Part:
         last = {slot: node for node in self.nodes for slot in (*node.outputs, *node.slots) if slot not in kept}
         calls: dict[tuple[Any, ...], int] = {}
         batch: list[Any] = []
+        kind = f"{self.device.type}:{self.device.index}"
         for node in self.nodes:
             op, results = REGISTRY[node.op], [_meta(slot) for slot in node.outputs]
             involved = [*results, *(_meta(slot) for slot in node.slots if slot.device is not None)]
@@ -85,7 +87,7 @@ class Part:
             outputs = [slot.index for slot in node.outputs]
             item = [node.site, outputs[0] if len(outputs) == 1 else outputs]
             item += [x.index if type(x) is Slot else x for x in node.inputs]
-            batch += (calls.setdefault((*definition, node.reuses), len(calls)), item)
+            batch += (calls.setdefault((*definition, kind, node.reuses if kind == CPU else None), len(calls)), item)
             for slot in dict.fromkeys((*node.slots, *node.outputs)):
                 if last.get(slot) is node:
                     batch += (wire.FREE, slot.index)
