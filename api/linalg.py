@@ -267,7 +267,8 @@ def _pinv_gradient(g: Tensor, inverse: Tensor, a: Tensor, factors: SVDResult, ke
     inner = vh @ g @ u
     even = (inner.mT + inner) * weights / xp.where(pairs, large - small, 1)
     odd = (inner.mT - inner) * weights / xp.where(pairs, large + small, 1)
-    return unbroadcast(xp, at_fixed_rank + u @ (even + even.mT - odd + odd.mT) @ vh, a)
+    total: Tensor = unbroadcast(xp, at_fixed_rank + u @ (even + even.mT - odd + odd.mT) @ vh, a)
+    return total
 
 
 def lstsq(a: Operand, b: Operand, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:

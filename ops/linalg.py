@@ -108,14 +108,15 @@ def _det_gradient(xp: Any, g: Any, result: Any, x: Any) -> Any:
 
     The inverse fails at a singular matrix, and the SVD has no derivative of its own where singular values repeat.
     """
-    u, values, vh = xp.linalg.svd(x, full_matrices=False)
-    diagonal = xp.eye(x.shape[-1], dtype=xp.bool)
+    diagonal, result = xp.eye(x.shape[-1], dtype=xp.bool), result[..., None, None]
+    # The SVD raises on a NaN, which the inverse passes on.
+    u, values, vh = xp.linalg.svd(xp.where(xp.isfinite(result), x, diagonal), full_matrices=False)
     row = values[..., None, :]
     others = xp.prod(xp.where(diagonal, 1, row), axis=-1)
     sign = xp.linalg.det(xp.stop_gradient(u @ vh))
     from_svd = (u * (sign[..., None] * others)[..., None, :]) @ vh
     nearly_singular = row[..., -1:] <= row[..., :1] * math.sqrt(np.finfo(x.dtype).eps)
-    from_inverse = result[..., None, None] * xp.linalg.inv(xp.where(nearly_singular, diagonal, x)).mT
+    from_inverse = result * xp.linalg.inv(xp.where(nearly_singular, diagonal, x)).mT
     return (g[..., None, None] * xp.where(nearly_singular, from_svd, from_inverse),)
 
 
