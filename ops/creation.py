@@ -78,9 +78,8 @@ eye = define(
     lambda *, shape, k, dtype: (new_shape(shape), dtype),
     gradient=NOT_DIFFERENTIABLE,
 )
-arange = define(
-    "arange", _arange, _arange_rule, gradient=NOT_DIFFERENTIABLE
-)  # The bounds are attributes because they decide the shape.
+# The bounds are attributes because they decide the shape.
+arange = define("arange", _arange, _arange_rule, gradient=NOT_DIFFERENTIABLE)
 linspace = define("linspace", None, _linspace_rule, gradient=_linspace_gradient)
 tril = _triangle("tril")
 triu = _triangle("triu")

@@ -10,6 +10,7 @@ import re
 import warnings
 
 import numpy as np
+import op_rows_nn
 import pytest
 from hypothesis import HealthCheck, given, settings
 
@@ -24,12 +25,12 @@ from support import TASK_0, TASK_1, task_of
 
 pytestmark = pytest.mark.usefixtures("shared_ctx")
 
-TABLE = op_rows.TABLE | op_rows_linalg.TABLE
+TABLE = op_rows.TABLE | op_rows_linalg.TABLE | op_rows_nn.TABLE
 QUICK = settings(
     max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 # These add up in another order than NumPy does, so they get moderate values and a tolerance.
-ROUNDED = {"tensordot", "vecdot", *op_rows_linalg.ROUNDED}
+ROUNDED = {"tensordot", "vecdot", *op_rows_linalg.ROUNDED, *op_rows_nn.ROUNDED}
 # Only an error that depends on the values may wait until the result is read.
 LATE = ("negative integer powers", *op_rows_linalg.LATE)
 # What a varied call may be refused for, though NumPy lets it pass.
@@ -80,6 +81,7 @@ def floor_divide(x1, x2):
 # Where the standard asks for more than NumPy gives.
 REFERENCES = {
     **op_rows_linalg.REFERENCES,
+    **op_rows_nn.REFERENCES,
     "argsort": argsort,
     "diff": lambda x, **options: np.diff(x, **{key: value for key, value in options.items() if value is not None}),
     "expm1": lambda x: np.where(np.isfinite(x), np.expm1(x), np.exp(x) - 1),
@@ -177,8 +179,8 @@ def test_every_array_op_has_a_row():
     members = [member for chapter in chapters for member in vars(getattr(ops, chapter)).values()]
     names = {member.name for member in members if isinstance(member, Op)}
     assert len(names) > 100
-    # The first serves repr, whose tests cover it, and the second has a row for each of its four functions.
-    assert names - {"corners", "unique"} <= TABLE.keys()
+    # The first two serve repr and gradients, whose tests cover them. The last has a row for each of its functions.
+    assert names - {"corners", "scatter", "unique"} <= TABLE.keys()
 
 
 @pytest.mark.parametrize(

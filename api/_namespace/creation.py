@@ -112,7 +112,8 @@ def eye(
 
 
 def _real(value: Any) -> int | float:
-    number = value.item() if isinstance(value, Operators | np.ndarray | np.generic) else value
+    # Going through NumPy refuses a tensor that a tape is recording, whose gradient would be lost here.
+    number = np.asarray(value).item() if isinstance(value, Operators | np.ndarray | np.generic) else value
     if not isinstance(number, int | float):
         raise TypeError(f"arange takes real numbers, not {value!r}")
     return float(number) if isinstance(number, float) else int(number)

@@ -19,6 +19,8 @@ _FLOAT = meta((), np.dtype(float))
 
 def _arithmetic(function: Callable[[Any, Any], Any], name: str, *, reflected: bool = False) -> Any:
     def method(self: TracedFloat, other: Any, /) -> Any:
+        if function is operator.mul and isinstance(other, Tensor) and other._row_parts():
+            return other * self  # A gradient of a few rows stays so only if it does the multiplying.
         trace = scope.mode.get().trace
         if trace is None or not (type(other) in (int, float, bool) or isinstance(other, TracedFloat)):
             return getattr(Tensor, name)(self, other)
