@@ -2,17 +2,20 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+TORCH_VENV ?= .venv-torch
+TORCH ?= torch
 ARGS ?=
 
 BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test soak lint format protos check-protos tree clean
+.PHONY: help demo test test-torch soak lint format protos check-protos tree clean
 
 help:
 	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
+	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make soak          check random programs against NumPy under a thousand faults (about ten minutes)"
 	@echo "make lint          check style, types and layering"
 	@echo "make format        fix what ruff can fix"
@@ -25,6 +28,13 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
+test-torch:
+	@$(MAKE) --no-print-directory VENV=$(TORCH_VENV) $(TORCH_VENV)/bin/python
+	$(TORCH_VENV)/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[torch,demo]' \
+		hypothesis psutil pytest pytest-timeout
+	$(TORCH_VENV)/bin/pytest tests/torch_device $(ARGS)
 
 soak: $(VENV)/.has-test
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)

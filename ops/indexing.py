@@ -108,9 +108,9 @@ def _gather_rule(x: Meta, *arrays: Meta, key: Key) -> Result:
 
 
 def _scatter(xp: Any, values: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
-    result = xp.zeros(shape, dtype=values.dtype)
+    result = xp.zeros(shape, dtype=values.dtype, device=values.device)
     if arrays:
-        np.add.at(result, filled(key, arrays), values)
+        xp.add.at(result, filled(key, arrays), values)
     else:
         result[_with_slices(key)] = values
     return result

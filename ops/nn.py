@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -69,8 +70,8 @@ def _log_softmax_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: int) -> tupl
 def _cross_entropy(xp: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
     """The losses, and their slopes for the logits, which cost little more here and save the backward pass a softmax."""
     labels, classes = xp.asarray(labels), logits.shape[-1]
-    chosen = labels[..., None] == xp.arange(classes)
-    if xp.count_nonzero(chosen) != labels.size:
+    chosen = labels[..., None] == xp.arange(classes, device=labels.device)
+    if xp.count_nonzero(chosen) != math.prod(labels.shape):
         wrong = int(labels[~xp.any(chosen, axis=-1)][0])
         raise InvalidArgumentError(f"label {wrong} is out of range: with {classes} classes, use 0 to {classes - 1}")
     shifted = _shifted(xp, logits, -1)

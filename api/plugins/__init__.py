@@ -1,0 +1,1 @@
+"""Plugins that come with farhand. Each needs an extra, and loads only where it is asked for."""
