@@ -31,6 +31,9 @@ if _typing.TYPE_CHECKING:
     from farhand.client.context import Context as Context
     from farhand.client.context import connect as connect
     from farhand.client.fetch import fetch as fetch
+    from farhand.client.files import glob as glob
+    from farhand.client.files import load as load
+    from farhand.client.files import save as save
     from farhand.client.scope import device as device
     from farhand.client.tensor import Tensor as Tensor
     from farhand.client.tracing.engines import register_engine as register_engine
@@ -56,6 +59,9 @@ _HOMES = {
     "device": "client.scope",
     "fetch": "client.fetch",
     "call": "client.calls",
+    "glob": "client.files",
+    "load": "client.files",
+    "save": "client.files",
     "register_op": "_custom_ops",
     "register_device": "ops.plugins",
     "load_plugin": "ops.plugins",

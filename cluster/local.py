@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from farhand.cluster.access import Access
-from farhand.cluster.cores import fair_share
+from farhand.cluster.cores import fair_share, parse_cpus
 from farhand.cluster.credentials import Credentials, CredentialsPath
 from farhand.cluster.description import find_task
 from farhand.cluster.device import Device, parse_task, task_name
@@ -27,6 +27,8 @@ _ANY_PORT = "127.0.0.1:0"
 # Each worker option, and the worker command's arguments for a value of it.
 _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
     "allow_code": lambda allowed: ["--allow-code"] if allowed else [],
+    "cpus": lambda cpus: ["--cpus", _cpu_list(cpus)],
+    "data_dirs": lambda folders: [f"--data-dir={_folder(name)}" for name in _names(folders)],
     "plugins": lambda plugins: [f"--plugin={name}" for name in _names(plugins)],
     "memory_limit": lambda size: ["--memory-limit", str(parse_size(size))],
     "threads": lambda count: ["--threads", str(_count(count, least=1))],
@@ -40,7 +42,8 @@ class LocalCluster:
             ...
 
     Each method returns once it has taken effect, and any thread may call it. The workers run until `close`, or until
-    this process ends. The options are `threads` (by default, an equal share of the cores) and `memory_limit`.
+    this process ends. The options are `threads` (by default, an equal share of the cores), `cpus` (which the workers
+    share), `memory_limit`, `data_dirs`, `plugins` and `allow_code` (on by default).
     With `credentials`, a file from `farhand keygen`, all traffic goes over mutual TLS.
     """
 
@@ -213,7 +216,8 @@ class LocalCluster:
 
     def _arguments(self, address: str, workers: int) -> list[str]:
         options = dict(self._options)
-        if share := fair_share(workers):
+        cpus = [int(cpu) for cpu in options["cpus"][1].split(",")] if "cpus" in options else None
+        if share := fair_share(workers, cpus):
             options.setdefault("threads", _OPTIONS["threads"](share))
         return ["--bind", address, *(word for words in options.values() for word in words)]
 
@@ -240,6 +244,20 @@ def _count(value: object, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidArgumentError(f"expected a whole number from {least} up, but got {value!r}.")
     return int(value)
+
+
+def _cpu_list(cpus: object) -> str:
+    try:
+        return ",".join(map(str, parse_cpus(cpus)))
+    except ValueError as error:
+        raise InvalidArgumentError(f"{error}.") from None
+
+
+def _folder(name: str) -> str:
+    """Absolute, so that a worker started after a change of directory gets the same folder."""
+    if not os.path.isdir(name):
+        raise InvalidArgumentError(f"the data folder {name!r} does not exist, or is not a folder. Create it first.")
+    return os.path.realpath(name)
 
 
 def _read_counts(jobs: Mapping[str, int]) -> dict[str, int]:

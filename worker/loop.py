@@ -7,6 +7,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from farhand.worker.threads import show_name
+
 T = TypeVar("T")
 
 
@@ -25,6 +27,7 @@ class SharedLoop:
                 loop = asyncio.new_event_loop()
                 self._running = loop, threading.Thread(target=loop.run_forever, name="farhand-server", daemon=True)
                 self._running[1].start()
+                show_name(self._running[1])
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         assert self._running is not None

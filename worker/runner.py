@@ -19,6 +19,7 @@ from farhand.worker.executor import Executor, cancelled
 from farhand.worker.inbox import Inbox
 from farhand.worker.programs import Program
 from farhand.worker.task import Task
+from farhand.worker.threads import show_name
 
 _log = logging.getLogger("farhand.worker")
 _QUICK_BYTES, _QUICK_ENTRIES = 16 * wire.KIB, 24
@@ -110,6 +111,7 @@ class Runner:
         self.inbox.reconsider()
 
     def _run(self) -> None:
+        show_name(self.thread)
         np.seterr(all="ignore")  # Dividing 0 by 0 is the user's business, and nobody reads warnings here.
         try:
             while self._run_next():

@@ -24,10 +24,13 @@ from farhand.ops.plugins import load_plugin
 from farhand.protos import errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Identity
+from farhand.worker import files as files  # Importing it registers its ops.
+from farhand.worker.folders import Folders
 from farhand.worker.loop import LOOP
 from farhand.worker.memory import Memory
 from farhand.worker.service import Service
 from farhand.worker.task import Task
+from farhand.worker.threads import Limits
 
 _OP_GRACE = 0.5  # How long `stop` waits for a running op. Its thread is then left to finish alone.
 
@@ -40,7 +43,9 @@ class Server:
     credentials, or else `insecure=True`.
 
     `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. `allow_code` lets
-    clients use `fh.call`, and `plugins` are loaded into this process.
+    clients use `fh.call`, and `plugins` are loaded into this process. `data_dirs` are the folders that
+    `fh.load`, `fh.save` and `fh.glob` may use. `threads` sizes the BLAS pool and `cpus` (`[0, 1]` or `"0-3,8"`) sets
+    the CPU affinity, both for this whole process, until `stop`.
     """
 
     def __init__(
@@ -54,6 +59,9 @@ class Server:
         memory_limit: int | str | None = None,
         allow_code: bool = False,
         plugins: Iterable[str | os.PathLike[str]] = (),
+        data_dirs: Iterable[str | os.PathLike[str]] = (),
+        threads: int | None = None,
+        cpus: Iterable[int] | str | None = None,
     ) -> None:
         description = server_def if isinstance(server_def, Description) else describe(server_def)
         name = description.own_task
@@ -77,6 +85,8 @@ class Server:
                 f"{name} would run the code of anyone who can reach it. --allow-code needs a token or credentials"
             )
         self._allow_code = allow_code
+        self._folders = Folders([data_dirs] if isinstance(data_dirs, str | os.PathLike) else data_dirs)
+        self._limits = Limits(threads, cpus)
         for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
             load_plugin(plugin)
         self._lock = threading.RLock()  # Guards `_serving`.
@@ -96,8 +106,10 @@ class Server:
                 self._check_port()
                 LOOP.acquire()
                 try:
+                    self._limits.impose()
                     self._serving = LOOP.run(self._serve())
                 except BaseException:
+                    self._limits.lift()
                     LOOP.release()
                     raise
                 self._stopped.clear()
@@ -117,6 +129,7 @@ class Server:
                 for thread in threads:
                     thread.join(max(0, deadline - time.monotonic()))
                 del serving
+                self._limits.lift()
                 LOOP.release()
             self._stopped.set()
 
@@ -166,7 +179,8 @@ class Server:
             devices=[CPU, *ACCELERATORS],
             device_filters=self._filters,
         )
-        service = Service(Task(self._name, Memory(self._limit), self._allow_code), identity, self._access)
+        task = Task(self._name, Memory(self._limit), self._allow_code, data_dirs=self._folders)
+        service = Service(task, identity, self._access)
         server = grpc.aio.server(handlers=[_Gate(self._access), service.handler()], options=SERVER_OPTIONS)
         try:
             if (credentials := self._access.credentials) is None:

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import argparse
 
+from farhand.cluster.cores import parse_cpus
+
 
 def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_positive, metavar="N", help="threads in a worker's BLAS pool")
+    parser.add_argument("--cpus", type=_cpus, metavar="LIST", help="run only on these CPUs, as in 0-3,8")
     parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="MODULE", help="load ops or devices from a module or .py file"
+    )
+    parser.add_argument(
+        "--data-dir", action="append", default=[], metavar="FOLDER", help="let clients load and save files here"
     )
     parser.add_argument("--allow-code", action="store_true", help="run clients' Python functions, for fh.call")
     parser.add_argument(
         "--credentials", metavar="FILE", help="use mutual TLS, with a file from keygen (or set FARHAND_CREDENTIALS)"
     )
+
+
+def _cpus(text: str) -> list[int]:
+    try:
+        return parse_cpus(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _positive(text: str) -> int:

@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
         LocalCluster(
             jobs,
             threads=args.threads,
+            cpus=args.cpus,
+            data_dirs=args.data_dir,
             memory_limit=args.memory_limit,
             credentials=args.credentials,
             plugins=args.plugin,

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from farhand._cli.options import add_worker_options
 from farhand._cli.signals import STOP_SIGNALS, StopSignal
-from farhand.cluster.cores import limit_threads
+from farhand.cluster.cores import fair_share, limit_threads, pin
 from farhand.cluster.parent import end_with_parent
 
 if TYPE_CHECKING:
@@ -51,8 +51,10 @@ def run(args: argparse.Namespace) -> int:
         end_with_parent(args.parent)
         # Last in line, so that the client's functions and plugins import here but its files shadow nothing.
         sys.path += [folder for folder in json.loads(os.environ.pop("_FARHAND_PATH", "[]")) if folder not in sys.path]
-    if args.threads is not None:
-        limit_threads(args.threads)
+    if args.cpus:
+        pin(args.cpus)
+    if threads := args.threads or (args.cpus and fair_share(1)):
+        limit_threads(threads)
     try:
         server, task = _start(args)
     except Exception as error:
@@ -94,6 +96,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         memory_limit=memory_limit,
         allow_code=args.allow_code,
         plugins=args.plugin,
+        data_dirs=args.data_dir,
     )
     server.start()
     return server, str(description.own_task)
