@@ -37,6 +37,7 @@ class Generator:
     def __init__(self, seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> None:
         self._device = None if device is None else Device(device)
         self._set_state((_as_key(seed), 0))
+        self._made_in = None if seed is None else scope.mode.get().trace
 
     def _next_counter(self) -> np.uint64:
         # A range's iterator advances in one step of the interpreter, so no two threads get the same number.
@@ -51,7 +52,8 @@ class Generator:
         self._key, self._counters = np.uint64(seed), iter(range(counter, sys.maxsize))
 
     def _draw(self, op: Op, /, *parameters: Operand, **attrs: Any) -> Tensor:
-        key, counter = per_call(lambda: self._key, self._key), per_call(self._next_counter, self._key)
+        key = per_call(lambda: self._key, self._key, made_in=self._made_in)
+        counter = per_call(self._next_counter, self._key, made_in=self._made_in)
         return apply_on(self._device, op, key, counter, *parameters, **attrs)
 
     def _stretch(self, draw: Tensor, scale: Operand, shift: Operand) -> Tensor:

@@ -60,8 +60,8 @@ def call(fn: Callable[..., Any], /, *args: Any, device: str | Device, keep: bool
     parts: list[Any] = []
     function, arguments = _pickled(fn, parts, "the function"), _pickled(args, parts, "the arguments")
     site = sites.here()
-    values = [part._operand() if isinstance(part, Array) else getattr(part, "_value", None) for part in parts]
-    inputs = [value for value in values if value is not None]
+    values = [part._as_operand() if isinstance(part, Array) else getattr(part, "_value", None) for part in parts]
+    inputs = [value for value in values if isinstance(value, Value)]
     place = placement.choose(inputs, Device(device), placement.context_of(inputs))
     for part in parts:
         if isinstance(part, RemoteObject) and part._value.place.name != place.name:

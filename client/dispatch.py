@@ -105,10 +105,13 @@ def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -
     return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0])
 
 
-def per_call(give: Callable[[], Any], example: Any) -> Any:
-    """The scalar operand `give()`. In a traced function it is asked for at each call, and `example` has its type."""
+def per_call(give: Callable[[], Any], example: Any, *, made_in: object = None) -> Any:
+    """The scalar operand `give()`. In a traced function it is asked for at each call, and `example` has its type.
+
+    What was `made_in` the trace itself starts afresh at each call, and so gives a constant.
+    """
     trace = _mode().trace
-    return give() if trace is None else trace.derive(give, (), example)
+    return give() if trace is None or trace is made_in else trace.derive(give, (), example)
 
 
 def as_operand(operand: Any) -> Any:
@@ -169,6 +172,9 @@ def run(
         place.session.wait_for_room()
     bring = copies.on if trace is None else trace.on
     moved = [bring(operand, place, site) if isinstance(operand, Value) else operand for operand in operands]
+    if mode.records and trace is None:
+        # Aliases share their remembered copies, and to a tape each must have its own.
+        moved = [copy if copy is operand else copy.alias() for operand, copy in zip(operands, moved, strict=True)]
     if trace is not None:
         results = trace.add(signature, moved, place, site)
     elif op.kernel is identity.kernel and inputs and moved[0].role is not Role.HOST and moved[0].place is place:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from farhand.client import local, scope, sites
 from farhand.client.session import LOST
-from farhand.client.value import Value
+from farhand.client.value import Symbol, Value
 from farhand.client.waiting import Future, wait_for
 from farhand.ops.base import Meta, meta
 from farhand.ops.devices import on_host
 from farhand.protos import encoding, wire
-from farhand.protos.errors import Error, Failure
+from farhand.protos.errors import Error, Failure, InvalidArgumentError
 
 if TYPE_CHECKING:
     from farhand.client.membership import Membership
@@ -93,6 +93,12 @@ def arrays(values: Sequence[Value], deadline: float | None, *, quietly: bool = F
 def resolve(value: Value, deadline: float | None = None, *, quietly: bool = False) -> Meta:
     """The value's shape and dtype, waiting for them if they depend on the data."""
     if value.meta is None:
+        if type(value) is Symbol:
+            raise InvalidArgumentError(
+                f"the shape of what {value.op} at {sites.line(value.site)} gives depends on the data, so it is not "
+                "known while tracing, and neither is a gradient through it. Use fh.where in place of a mask, or take "
+                "the gradient outside the traced function"
+            )
         [answer] = ask(wire.DESCRIBE, [value], deadline, quietly=quietly)
         value.meta = meta(*answer) if value.place.session else meta(answer.shape, answer.dtype)
     return value.meta

@@ -153,14 +153,29 @@ class Tensor(Array, Mutation):
 
     def _assign(self, op: Op, /, *operands: Any, **attrs: Any) -> None:
         root = self._writable_root()
-        path = tuple((step.op.name, tuple(step.attrs.items())) for step in self._steps())
         if op is indexing.assign and len(operands) == 1 and self._is_viewed_by(operands[0], attrs):
             return  # Python ends `x[i] += y` with `x[i] = x[i]`.
         arguments = [dispatch.as_operand(operand) for operand in operands]  # This may take other roots' locks.
         with root._lock():
+            root._absorb_watched_views()
             donated = root._can_donate()
             arguments.insert(0, root._operand())
-            root._repoint(dispatch.run(op, arguments, {"path": path, **attrs}, sites.here(), donated=donated)[0])
+            attrs["path"] = self._path()
+            root._repoint(dispatch.run(op, arguments, attrs, sites.here(), donated=donated)[0])
+
+    def _path(self) -> indexing.Path:
+        return tuple((step.op.name, tuple(step.attrs.items())) for step in self._steps())
+
+    def _absorb_watched_views(self) -> None:
+        """Writes each view that a tape watches back into this root, so that after a write it still leads there."""
+        if tapes := scope.mode.get().records:
+            for view in self._live_views():
+                if not view._read_only and any(view._value in record.watched for record in tapes):
+                    operands, attrs = [self._operand(), view._value], {"path": view._path(), "key": (...,)}
+                    self._value = dispatch.run(indexing.assign, operands, attrs, sites.here())[0]
+
+    def _live_views(self) -> list[Tensor]:
+        return [view for reference in tuple(self.__dict__.get("_views", ())) if (view := reference()) is not None]
 
     def _is_viewed_by(self, other: Any, attrs: dict[str, Any]) -> bool:
         if type(other) is not Tensor or other._step is None or other._root is not self._writable_root():
@@ -182,6 +197,7 @@ class Tensor(Array, Mutation):
         root, site = self._writable_root(), sites.here()
         arguments = [dispatch.as_operand(operand) for operand in operands]
         with root._lock():
+            root._absorb_watched_views()
             arguments.insert(0, self._operand())
             place, own = arguments[0].place, self._meta()
             result = Tensor._of(dispatch.run(op, arguments, attrs, site, place)[0])

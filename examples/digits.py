@@ -6,12 +6,12 @@ from sklearn.model_selection import train_test_split
 
 import farhand as fh
 
-STEPS, BATCH, RATE = 1000, 64, 0.2
+STEPS, BATCH, RATE = 2000, 64, 0.3
 
 
 def load():
     images, labels = load_digits(return_X_y=True)
-    return train_test_split((images / 16).astype(np.float32), labels, test_size=0.2, random_state=0, stratify=labels)
+    return train_test_split((images / 8 - 1).astype(np.float32), labels, test_size=0.2, random_state=0, stratify=labels)
 
 
 def new_weights(device):
@@ -51,7 +51,7 @@ def train(ps, workers):
         worker, *shard = shards[number % len(shards)]
         with fh.device(worker):
             loss = step(weights, *shard, rng)
-        if number % 200 == 0:
+        if number % 400 == 0:
             print(f"step {number:4}  loss {loss:.3f}")
     return accuracy(weights, test_images, test_labels)
 

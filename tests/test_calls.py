@@ -140,3 +140,10 @@ def test_allowing_code_needs_a_secret(monkeypatch):
     described = {"cluster": {"worker": ["127.0.0.1:0"]}, "task": {"type": "worker", "index": 0}}
     with pytest.raises(fh.errors.FailedPreconditionError, match="token or credentials"):
         fh.Server(described, allow_code=True)
+
+
+def test_asking_for_a_gradient_through_a_call_harms_nothing(ctx):
+    x = fh.asarray(3.0, device=TASK_0)
+    with pytest.raises(fh.errors.InvalidArgumentError, match="custom_gradient"):
+        fh.grad(lambda x: fh.call(lambda a: a * 2, x, device=TASK_0))(x)
+    assert x.item() == 3

@@ -271,3 +271,63 @@ def test_a_traced_value_that_escapes_is_refused(ctx, device):
     for value in escaped:
         with pytest.raises(fh.errors.InvalidArgumentError, match="outside the function"):
             fh.ones(2, device=device) + value
+
+
+def test_an_argument_that_changes_in_place_is_traced_again(ctx):
+    @dataclasses.dataclass
+    class Settings:
+        weight: fh.Tensor
+        times: int
+
+    f, settings = counted(lambda p: p.weight * p.times), Settings(fh.asarray(3.0, device=TASK_0), 1)
+    assert (f(settings).item(), f(settings).item(), f.traces) == (3, 3, 1)
+    settings.times = 2
+    assert f(settings).item() == 6
+    settings.weight = fh.asarray(10.0, device=TASK_0)
+    assert f(settings).item() == 20
+    with pytest.raises(fh.errors.InvalidArgumentError, match="bytearray"):
+        f(bytearray(1))
+
+
+def test_a_traced_method_does_not_keep_its_instance_alive(ctx):
+    class Model:
+        def __init__(self):
+            self.weights = fh.Variable(np.ones(1000), device=PS)
+
+        @fh.function
+        def total(self):
+            return fh.sum(self.weights)
+
+    baseline = ctx.stats(PS).live_bytes
+    assert Model().total().item() == 1000
+    gc.collect()
+    wait_until(lambda: ctx.stats(PS).live_bytes == baseline)
+
+
+def test_floats_generators_and_handles_behave_as_they_do_eagerly(ctx):
+    def f(x, rate):
+        scaled = fh.call(lambda a, b: a * b, x * (abs(-rate) % 1) * (+rate // 1), rate, device=TASK_0)
+        return scaled, fh.random.default_rng(0).random(2), fh.call(list, x, device=TASK_0, keep=True)
+
+    traced, x = fh.function(f), fh.ones(2, dtype=fh.float32, device=TASK_0)
+    for rate in (1.5, 2.25):
+        *results, handle = traced(x, rate)
+        for result, expected in zip(results, f(x, rate), strict=False):
+            np.testing.assert_array_equal(result.numpy(), expected.numpy(), strict=True)
+        assert fh.call(len, handle, device=TASK_0).item() == 2
+
+
+def test_a_cancel_stops_a_function_in_mid_run(ctx, tmp_path):
+    def held():
+        (tmp_path / "started").touch()
+        return wait_until((tmp_path / "released").exists)
+
+    count = fh.Variable(0, device=TASK_0)
+    fh.function(lambda: count.assign_add(fh.call(held, device=TASK_0)))()
+    wait_until((tmp_path / "started").exists)
+    ctx.cancel()
+    assert ctx.is_alive(TASK_0)  # A new connection, which takes longer than the cancel does on the open one.
+    (tmp_path / "released").touch()
+    with pytest.raises(fh.errors.CancelledError):
+        ctx.sync()
+    assert count.item() == 0

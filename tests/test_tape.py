@@ -242,3 +242,51 @@ def test_the_checker_agrees_with_a_known_gradient_and_catches_one_that_is_slight
     off = fh.custom_gradient(lambda x: (x * x, lambda g: 2.02 * g * x))
     with pytest.raises(AssertionError, match="argument 0"):
         fh.testing.check_gradients(off, [m])
+
+
+@each_way
+def test_aliases_of_one_value_stay_apart_on_another_task(way):
+    def f(x):
+        constant = fh.stop_gradient(x)
+        with fh.device(TASK_1):
+            return x * constant
+
+    def g(a, b):
+        with fh.device(TASK_1):
+            return 2 * a + 5 * b
+
+    x = tensor(3)
+    assert fh.fetch([fh.grad(way(f))(x), fh.grad(way(g), (0, 1))(x, x)]) == [3, (2, 5)]
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x, v: x.__setitem__(2, 5), lambda x, v: v.__imul__(1), lambda x, v: x.__iadd__(0)]
+)
+def test_a_watched_view_keeps_its_gradient_across_writes(write):
+    x = tensor([1, 2, 3])
+    view = x[:2]
+    with fh.GradientTape() as tape:
+        tape.watch(view)
+        before = fh.sum(view)
+        write(x, view)
+        y = before + fh.sum(view * view)
+    assert tape.gradient(y, view).tolist() == [3, 5]
+
+
+def test_a_view_from_before_the_watch_leads_to_its_root():
+    x = tensor([1, 2])
+    head = x[:1]
+    with fh.GradientTape() as tape:
+        tape.watch(x)
+        y = fh.sum(head * head)
+    assert tape.gradient(y, x).tolist() == [2, 0]
+
+
+def test_a_tape_does_not_cross_into_a_traced_function():
+    v = fh.Variable(2.0, device=PS)
+    with fh.GradientTape() as tape:
+        y = v * v
+    with pytest.raises(fh.errors.InvalidArgumentError, match="Make one inside"):
+        fh.function(lambda: tape.gradient(y, v))()
+    with pytest.raises(fh.errors.InvalidArgumentError, match=r"depends on the data.*fh.where"):
+        fh.function(fh.grad(lambda x: fh.sum(x[x > 1])))(tensor([1, 2]))

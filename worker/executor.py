@@ -108,6 +108,7 @@ class Executor:
             wire.FETCH,
             wire.DESCRIBE,
         }  # Codes that never take long.
+        self.inner: Executor | None = None  # That of the traced function that is running.
         self.skipping = False  # Set from other threads, to cancel.
         self.steps: dict[int, Step] = {}
         self._batch: Sequence[Any] = ()

@@ -26,13 +26,16 @@ class Program:
 
     def run(self, outer: Executor, arrays: Sequence[int], numbers: Sequence[Any], outputs: Sequence[int]) -> None:
         inner = self._inner
-        inner.skipping = outer.skipping
+        inner.skipping, outer.inner = False, inner
+        if outer.skipping:  # Read after `inner` is in sight, so that a cancel reaches it one way or the other.
+            inner.skipping = True
         for slot, handle in zip(self._arrays, arrays, strict=True):
             inner.put(slot, outer.look_up(handle))
         inner.table.update(zip(self._numbers, numbers, strict=True))
         inner.run(self._batch)
         for slot, handle in zip(self._outputs, outputs, strict=True):
             outer.put(handle, inner.look_up(slot))
+        outer.inner = None
         inner.table.clear()
         inner.failed.clear()
 

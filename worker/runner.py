@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from farhand.cluster.channels import Dialer
-from farhand.ops.devices import ACCELERATORS, on_host
+from farhand.ops.devices import ACCELERATORS, Resident, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Error, Failure
 from farhand.protos.worker_pb2 import Report
@@ -20,6 +20,7 @@ from farhand.worker.inbox import Inbox
 from farhand.worker.programs import Program
 from farhand.worker.task import Task
 from farhand.worker.threads import show_name
+from farhand.worker.variables import Handle
 
 _log = logging.getLogger("farhand.worker")
 _QUICK_BYTES, _QUICK_ENTRIES = 16 * wire.KIB, 24
@@ -108,6 +109,8 @@ class Runner:
     def _decide_skipping(self) -> None:
         with self._lock:
             self.executor.skipping = self._stopped or self._cancels > self._resumes
+            if (inner := self.executor.inner) is not None:
+                inner.skipping = self.executor.skipping
         self.inbox.reconsider()
 
     def _run(self) -> None:
@@ -245,6 +248,8 @@ class Runner:
     def _describe(self, item: Any) -> None:
         request, handle = item
         value = self.executor.look_up(handle)
+        if not isinstance(value, Failure | np.ndarray | Resident | Handle):
+            value = Failure("InvalidArgumentError", "this handle is not an array, and has no shape", self._task.name)
         self._answer(request, value if isinstance(value, Failure) else (value.shape, value.dtype))
 
     def _query(self, item: Any) -> None:

@@ -83,6 +83,12 @@ class Backward:
     def _apply_rule(self, node: Node, incoming: list[Any]) -> None:
         name = getattr(node.custom, "__qualname__", node.op.name)
         where = f"{name} at {sites.line(node.site)}"
+        if (rule := node.custom or node.op.gradient) is None:
+            cures = (
+                f"Give it one with fh.register_gradient, declare that it has none with fh.not_differentiable({name!r})"
+            )
+            cure = "Give the function one with fh.custom_gradient" if node.op.stateful else cures
+            raise InvalidArgumentError(f"{where} has no gradient. {cure}, or wrap its result in fh.stop_gradient")
         arrays = [value for value in (*node.operands, *node.results) if isinstance(value, Value)]
         if node.custom is None and any(_tensor(value).dtype.kind == "c" for value in arrays):
             raise UnimplementedError(f"{where} works on complex numbers, and gradients cover real ones only")
@@ -94,15 +100,10 @@ class Backward:
         xp = results[0].__array_namespace__()
         if node.custom is not None:
             self._check_captures(node, where)
-            outgoing = node.custom(*[xp.zeros_like(y) if g is None else g for g, y in zip(gs, results, strict=True)])
-        elif node.op.gradient is None:
-            raise InvalidArgumentError(
-                f"{where} has no gradient. Give it one with fh.register_gradient, declare that it has none with "
-                f"fh.not_differentiable({name!r}), or wrap its result in fh.stop_gradient"
-            )
+            outgoing = rule(*[xp.zeros_like(y) if g is None else g for g, y in zip(gs, results, strict=True)])
         else:
             g, result = (gs[0], results[0]) if len(results) == 1 else (tuple(gs), tuple(results))
-            outgoing = node.op.gradient(xp, g, result, *map(_tensor, node.operands), **node.attrs)
+            outgoing = rule(xp, g, result, *map(_tensor, node.operands), **node.attrs)
         outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
         if len(outgoing) != len(node.operands):
             raise InvalidArgumentError(

@@ -37,6 +37,7 @@ class Record:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.tracked: set[Value] = set()
+        self.watched: set[Value] = set()
         records.add(self)
 
     def tracks(self, operands: Sequence[Any]) -> bool:
@@ -57,7 +58,7 @@ class Record:
             self.add(Node(identity, [original], {}, [copy], copy.place, site))
 
     def clear(self) -> None:
-        self.nodes, self.tracked = [], set()
+        self.nodes, self.tracked, self.watched = [], set(), set()
 
 
 records: Roster[Record] = Roster()

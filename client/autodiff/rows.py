@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from farhand.client import dispatch, sites
+from farhand.client import dispatch, scope, sites
 from farhand.client.operators import Operand, Operators
 from farhand.client.tensor import Tensor
 from farhand.client.value import Value
@@ -52,13 +52,13 @@ class RowGradient(Tensor):
         return self._value
 
     def _row_parts(self) -> list[tuple[Tensor, Tensor]] | None:
-        if self._value is not None:
+        if self._value is not None or (scope.mode.get().trace is not None and not self._is_traced()):
             return None
         return [(Tensor._of(rows), Tensor._of(values)) for rows, values in self._rows.parts]
 
     def _scaled(self, op: Op, factor: Any) -> Tensor:
         scalar = factor.shape == () if isinstance(factor, Operators) else isinstance(factor, int | float)
-        if self._value is None and scalar:
+        if scalar and self._row_parts():
             by, site = dispatch.as_operand(factor), sites.here()
             parts = [(rows, dispatch.run(op, [values, by], {}, site)[0]) for rows, values in self._rows.parts]
             if all(values.meta is not None and values.meta.dtype == self.dtype for _, values in parts):

@@ -8,7 +8,7 @@ from typing import Any, Self
 from farhand.client import dispatch, scope, sites, tree
 from farhand.client.array import Array
 from farhand.client.autodiff.backward import Backward, Gradient, conform
-from farhand.client.autodiff.record import Record
+from farhand.client.autodiff.record import Record, records
 from farhand.client.autodiff.rows import RowGradient, Rows
 from farhand.client.tensor import Tensor
 from farhand.client.value import Value
@@ -29,10 +29,11 @@ class GradientTape:
         self._record = Record()
         self._watched: dict[int, tuple[Tensor, Value]] = {}  # By id. A later write to the tensor does not change this.
         self._spent = False
+        self._trace = scope.mode.get().trace
         self._blocks: list[scope.Block] = []
 
     def __enter__(self) -> Self:
-        self._check_unspent()
+        self._check_usable()
         self._blocks.append(self._recording(True))
         self._blocks[-1].__enter__()
         return self
@@ -44,13 +45,20 @@ class GradientTape:
 
     def watch(self, x: Any) -> None:
         """Records what is computed from this tensor, or from those in these nested lists, tuples and dicts."""
-        self._check_unspent()
-        for leaf in _arrays(x, "watched"):
+        self._check_usable()
+        leaves = _arrays(x, "watched")
+        for leaf in leaves:
             if leaf.dtype.kind != "f":
                 raise InvalidArgumentError(f"a {leaf.dtype} tensor has no gradient. Convert it with fh.astype first")
-            if isinstance(leaf, Tensor):
-                value = self._watched.setdefault(id(leaf), (leaf, leaf._operand()))[1]
-                self._record.tracked.update((value, leaf._operand()))
+        # Roots go first, so that a view that is watched along with its root depends on it.
+        for tensor in sorted((leaf for leaf in leaves if isinstance(leaf, Tensor)), key=lambda x: x._root is not None):
+            value = tensor._operand()
+            self._watched.setdefault(id(tensor), (tensor, value))
+            self._record.tracked.add(value)
+            self._record.watched.add(value)
+            for view in tensor._live_views():
+                if not any(view._value in record.tracked for record in records):
+                    view._forget()  # It will be taken again, this time on the tape.
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target`, weighted by `output_gradients`, in the nesting of `sources`.
@@ -58,7 +66,7 @@ class GradientTape:
         A source that the target does not depend on gets None. For a watched tensor that was written to afterwards, it
         is the gradient for the content that it had when it was watched.
         """
-        self._check_unspent()
+        self._check_usable()
         leaves = _arrays(sources, "a source")
         with self._recording(True):
             targets = [leaf._operand() for leaf in _arrays(target, "a target")]
@@ -87,7 +95,12 @@ class GradientTape:
         others = tuple(record for record in scope.mode.get().records if record is not self._record)
         return scope.overriding(records=(*others, self._record) if on else others)
 
-    def _check_unspent(self) -> None:
+    def _check_usable(self) -> None:
+        if scope.mode.get().trace is not self._trace:
+            raise InvalidArgumentError(
+                "a tape works only on the side of fh.function where it was made. Make one inside the function, or use "
+                "this one outside it"
+            )
         if self._spent:
             raise FailedPreconditionError(
                 "this tape has given its gradient and freed what it held. "

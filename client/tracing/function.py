@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-import numpy as np
-
-from farhand.client import dispatch, placement, reading, scope, sites, tree
-from farhand.client.array import Array
+from farhand.client import dispatch, placement, scope, sites, tree
+from farhand.client.calls import RemoteObject
 from farhand.client.tensor import Tensor
 from farhand.client.topology import ALONE
 from farhand.client.tracing import engines
+from farhand.client.tracing.arguments import Arguments
 from farhand.client.tracing.graph import Graph
 from farhand.client.tracing.plan import Plan
 from farhand.client.tracing.replay import replay
 from farhand.client.tracing.symbols import TracedFloat
 from farhand.client.tracing.trace import Trace
-from farhand.client.value import Number, Symbol, Value
+from farhand.client.value import Symbol, Value
 from farhand.client.variable import Variable
 from farhand.ops.base import identity
 from farhand.protos.errors import InvalidArgumentError
@@ -28,72 +28,18 @@ from farhand.protos.errors import InvalidArgumentError
 P = ParamSpec("P")
 R = TypeVar("R")
 MAX_TRACES = 64
-_ARGUMENT = "it is an argument of a traced function"
-
-
-class _Identity:
-    """Stands in a signature for an object that cannot be hashed."""
-
-    def __init__(self, thing: object) -> None:
-        self.thing = thing
-
-    def __hash__(self) -> int:
-        return id(self.thing)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.thing is self.thing
-
-
-def _signature(leaf: Any, inputs: list[Any]) -> Any:
-    """What a trace depends on in one argument. What it does not depend on goes to `inputs`."""
-    if type(leaf) is float:
-        inputs.append(leaf)
-        return float
-    if isinstance(leaf, Array | np.ndarray | np.inexact):
-        variable = isinstance(leaf, Variable)
-        value = (
-            leaf._target()
-            if isinstance(leaf, Variable)
-            else leaf._operand()
-            if isinstance(leaf, Array)
-            else dispatch.host_value(leaf)
-        )
-        inputs.append(value)
-        known = value.meta or reading.resolve(value)
-        return variable, value.role, known.shape, known.dtype, value.place.name
-    try:
-        hash(leaf)
-    except TypeError:
-        return _Identity(leaf)
-    return type(leaf), leaf
 
 
 class _Traced:
     """The function for one signature."""
 
-    def __init__(
-        self, f: Callable[..., Any], name: str, engine: engines.Rewrite, arguments: Any, inputs: list[Any]
-    ) -> None:
+    def __init__(self, f: Callable[..., Any], name: str, engine: engines.Rewrite, arguments: Arguments) -> None:
         self.trace = trace = Trace(name)
-        given = iter(inputs)
-
-        def stand_in(leaf: Any) -> Any:
-            if type(leaf) is float:
-                next(given)
-                return TracedFloat._around(trace.float_argument())
-            if not isinstance(leaf, Array | np.ndarray | np.inexact):
-                return leaf
-            symbol = trace.argument(next(given))
-            if isinstance(leaf, Variable):
-                return Variable._of(symbol)
-            tensor = Tensor._of(symbol)
-            tensor._read_only = _ARGUMENT
-            return tensor
-
+        self.watchers: list[weakref.ref[Any]] = []
         with scope.overriding(trace=trace, records=(), holder=None):
-            args, kwargs = tree.map_leaves(stand_in, arguments)
+            args, kwargs = arguments.stand_ins(trace)
             self.result = tree.map_leaves(_Output.of, f(*args, **kwargs))
-        self.outputs = [leaf.source for leaf in tree.leaves(self.result) if type(leaf) is _Output and leaf.is_tensor]
+        self.outputs = [leaf.source for leaf in tree.leaves(self.result) if type(leaf) is _Output and leaf.computed]
         traced = trace.finish(self.outputs)
         self.graph = engine(traced)
         if not isinstance(self.graph, Graph) or (self.graph.inputs, len(self.graph.outputs)) != (
@@ -117,14 +63,12 @@ class _Traced:
             inputs = list(known.values())
             context = placement.context_of([value for value in inputs if type(value) is Value])
             values = self.plan.run(inputs, context, sites.here())
-        tensors = map(Tensor._of, values)
+        results = iter(values)
 
         def actual(leaf: Any) -> Any:
             if type(leaf) is not _Output:
                 return leaf
-            if leaf.is_tensor:
-                return next(tensors)
-            return known[leaf.source] if type(leaf.source) is Number else Variable._of(known[leaf.source])
+            return leaf.wrap(next(results) if leaf.computed else known[leaf.source])
 
         return tree.map_leaves(actual, self.result)
 
@@ -132,16 +76,18 @@ class _Traced:
 class _Output:
     """A leaf of the result that differs from call to call."""
 
-    def __init__(self, source: Any, is_tensor: bool) -> None:
-        self.source, self.is_tensor = source, is_tensor
+    def __init__(self, source: Any, wrap: Callable[[Any], Any], *, computed: bool) -> None:
+        self.source, self.wrap, self.computed = source, wrap, computed
 
     @staticmethod
     def of(leaf: Any) -> Any:
         if isinstance(leaf, TracedFloat):
-            return _Output(leaf._number, False)
-        if isinstance(leaf, Variable):
-            return _Output(leaf._handle, False) if isinstance(leaf._handle, Symbol) else leaf
-        return _Output(leaf._operand(), True) if isinstance(leaf, Tensor) else leaf
+            return _Output(leaf._number, float, computed=False)
+        if isinstance(leaf, Variable) and leaf._is_traced():
+            return _Output(leaf._handle, Variable._of, computed=False)
+        if isinstance(leaf, RemoteObject) and isinstance(leaf._value, Symbol):
+            return _Output(leaf._value, RemoteObject, computed=True)
+        return _Output(leaf._operand(), Tensor._of, computed=True) if isinstance(leaf, Tensor) else leaf
 
 
 class Function(Generic[P, R]):
@@ -172,12 +118,11 @@ class Function(Generic[P, R]):
         return self._find(args, kwargs)[0].graph
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Any]]:
-        inputs: list[Any] = []
-        arguments = (args, kwargs)
-        signature = tree.structure(lambda leaf: _signature(leaf, inputs), arguments)
+        arguments = Arguments(args, kwargs)
+        inputs = arguments.inputs
         context = placement.context_of([value for value in inputs if type(value) is Value])
         settings = None if context is None else (context.policy, context.default_device, context.client.name)
-        key = signature, scope.mode.get().device, settings
+        key = arguments.signature, scope.mode.get().device, settings
         traced = self._traces.get(key)
         topology = ALONE if context is None else context.topology
         # A partial device name may have led to a task that has since left.
@@ -185,7 +130,9 @@ class Function(Generic[P, R]):
             traced = None
         self._note(traced is None)
         if traced is None:
-            traced = _Traced(self._f, self._name, self._engine, arguments, inputs)
+            traced = _Traced(self._f, self._name, self._engine, arguments)
+            traces = self._traces
+            traced.watchers = [weakref.ref(thing, lambda _: traces.pop(key, None)) for thing in arguments.objects]
             for oldest in list(self._traces)[: 1 - MAX_TRACES]:
                 self._traces.pop(oldest, None)
             self._traces[key] = traced

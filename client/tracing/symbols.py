@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,22 @@ from farhand.client.value import CLIENT, Number, Value
 from farhand.ops import creation
 from farhand.ops.base import meta
 
+if TYPE_CHECKING:
+    from farhand.client.tracing.trace import Trace
+
 _FLOAT = meta((), np.dtype(float))
+
+
+def _derived(trace: Trace, function: Callable[..., Any], operands: list[Any]) -> TracedFloat:
+    return TracedFloat._around(trace.derive(lambda *numbers: float(function(*numbers)), operands, 1.0))
+
+
+def _unary(function: Callable[[Any], Any], name: str) -> Any:
+    def method(self: TracedFloat) -> Any:
+        trace = scope.mode.get().trace
+        return getattr(Tensor, name)(self) if trace is None else _derived(trace, function, [self._number])
+
+    return method
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], name: str, *, reflected: bool = False) -> Any:
@@ -25,7 +40,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], name: str, *, reflected: bo
         if trace is None or not (type(other) in (int, float, bool) or isinstance(other, TracedFloat)):
             return getattr(Tensor, name)(self, other)
         operands = [self._number, other._number if isinstance(other, TracedFloat) else other]
-        return TracedFloat._around(trace.derive(function, operands[::-1] if reflected else operands, 1.0))
+        return _derived(trace, function, operands[::-1] if reflected else operands)
 
     return method
 
@@ -54,10 +69,13 @@ class TracedFloat(Tensor):
     def _operand(self) -> Value:
         return dispatch.run(creation.full, [self._number], {"shape": (), "dtype": _FLOAT.dtype}, sites.here())[0]
 
-    def __neg__(self) -> Tensor:
-        negated: Tensor = self * -1
-        return negated
-
+    __neg__ = _unary(operator.neg, "__neg__")
+    __pos__ = _unary(operator.pos, "__pos__")
+    __abs__ = _unary(operator.abs, "__abs__")
+    __mod__ = __imod__ = _arithmetic(operator.mod, "__mod__")
+    __floordiv__ = __ifloordiv__ = _arithmetic(operator.floordiv, "__floordiv__")
+    __rmod__ = _arithmetic(operator.mod, "__rmod__", reflected=True)
+    __rfloordiv__ = _arithmetic(operator.floordiv, "__rfloordiv__", reflected=True)
     __add__ = __iadd__ = _arithmetic(operator.add, "__add__")
     __sub__ = __isub__ = _arithmetic(operator.sub, "__sub__")
     __mul__ = __imul__ = _arithmetic(operator.mul, "__mul__")

@@ -110,7 +110,7 @@ class Trace:
             symbol = self._symbol(value.place, value.meta, None, "a constant", 0)
             self.constants[symbol] = value
             return symbol
-        # A tape from outside is being asked for its gradient here, and these are the values that it recorded.
+        # It has no tensor to be read through, as with a handle to a kept object.
         symbol = self._symbol(value.place, value.meta, value.dtype, value.op, value.site)
         self.feeds.append((symbol, lambda known: value))
         return symbol

@@ -1,0 +1,98 @@
+"""What a trace depends on in a call's arguments, and what is fed in afresh each time."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import weakref
+from typing import Any
+
+import numpy as np
+
+from farhand.client import dispatch, reading, tree
+from farhand.client.array import Array
+from farhand.client.tensor import Tensor
+from farhand.client.tracing.symbols import TracedFloat
+from farhand.client.tracing.trace import Trace
+from farhand.client.variable import Variable
+from farhand.protos.errors import InvalidArgumentError
+
+_ARRAYS = (Array, np.ndarray, np.inexact)
+
+
+class _Identity(weakref.ref[Any]):
+    """An object in a signature. The trace must not keep it alive, since it may be `self` and hold variables."""
+
+    __slots__ = ("_id",)
+    _id: int
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other() is self() is not None
+
+
+class Arguments:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._given = args, kwargs
+        self.inputs: list[Any] = []
+        self.objects: list[Any] = []  # The trace is of no more use once one of these has died.
+        self.signature = tree.structure(self._describe, self._given)
+
+    def stand_ins(self, trace: Trace) -> Any:
+        """The arguments again, with symbols for the inputs."""
+        inputs = iter(self.inputs)
+
+        def stand_in(leaf: Any) -> Any:
+            if type(leaf) is float:
+                next(inputs)
+                return TracedFloat._around(trace.float_argument())
+            if not isinstance(leaf, _ARRAYS):
+                return leaf
+            symbol = trace.argument(next(inputs))
+            if isinstance(leaf, Variable):
+                return Variable._of(symbol)
+            tensor = Tensor._of(symbol)
+            tensor._read_only = "it is an argument of a traced function"
+            return tensor
+
+        return tree.map_leaves(stand_in, self._given)
+
+    def _describe(self, leaf: Any) -> Any:
+        if type(leaf) is float:
+            self.inputs.append(leaf)
+            return float
+        if not isinstance(leaf, _ARRAYS):
+            return self._fixed(leaf)
+        if isinstance(leaf, Array):
+            value = leaf._target() if isinstance(leaf, Variable) else leaf._operand()
+        else:
+            value = dispatch.host_value(leaf)
+        self.inputs.append(value)
+        known = value.meta or reading.resolve(value)
+        return isinstance(leaf, Variable), value.role, known.shape, known.dtype, value.place.name
+
+    def _fixed(self, thing: Any, depth: int = 0) -> Any:
+        """A key for something that the trace takes as it finds it. One that can change counts by its contents."""
+        kind = type(thing)
+        if isinstance(thing, Array) or (operator.is_(kind.__hash__, object.__hash__) and kind.__weakrefoffset__):
+            key = _Identity(thing)
+            key._id = id(thing)
+            self.objects.append(thing)
+            return key
+        if isinstance(thing, np.ndarray):
+            return thing.shape, thing.dtype, thing.tobytes()
+        if isinstance(thing, set):
+            return kind, frozenset(thing)
+        try:
+            hash(thing)
+        except TypeError:
+            if dataclasses.is_dataclass(thing) and not hasattr(thing, "__dict__"):
+                contents: Any = [getattr(thing, field.name) for field in dataclasses.fields(thing)]
+            elif not (contents := getattr(thing, "__dict__", None)):
+                raise InvalidArgumentError(
+                    f"a traced function cannot tell when a {kind.__name__} has changed. Pass a list, tuple or dict"
+                ) from None
+            return kind, tree.structure(lambda part: self._fixed(part, depth + 2), contents, depth)
+        return kind, thing
