@@ -114,7 +114,7 @@ def session(stub):
 
 
 def define(op, operands, *, slot=0, quick=False, **attrs):
-    return [wire.DEFINE, (slot, op, encoding.pack(attrs), (False,) * operands, 0, quick)]
+    return [wire.DEFINE, (slot, op, encoding.pack(attrs), (False,) * operands, 0, quick, "CPU:0")]
 
 
 def put_array(dtype, shape, content):

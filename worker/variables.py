@@ -236,3 +236,17 @@ def _infer_combine(variable: Meta, value: Any, *, function: str) -> list[Result]
 
 
 combine = define("Variable.update", _updating(_combine), _infer_combine, updates=True)
+
+
+def _rehearse(owner: Owner, handle: Handle, *operands: Any, update: str, **attrs: Any) -> Any:
+    """Raises what the update would for a destroyed variable or an index out of range, and changes nothing."""
+    handle.cell.check()
+    outline = np.broadcast_to(False, handle.shape)
+    if update == scatter_add.name:
+        outline[operands[0]]
+    elif update == set_items.name:
+        np.broadcast_arrays(outline[indexing.filled(attrs["key"], operands[1:])], operands[0])
+    return np.True_
+
+
+rehearse = define("rehearse", _rehearse, lambda *operands, **attrs: ((), np.dtype(bool)), stateful=True, at_home=True)

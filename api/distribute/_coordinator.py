@@ -1,0 +1,194 @@
+"""Schedules steps on whichever workers are alive."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from farhand.client.context import Context
+from farhand.client.session import Session
+from farhand.client.waiting import Signal, deadline_in, timed_out
+from farhand.cluster.device import parse_task
+from farhand.distribute._attempt import PerWorker, WorkerLostError, attempt
+from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError, TaskLostError
+
+_log = logging.getLogger("farhand.distribute")
+_LOOK_AGAIN = 0.05  # For workers that have joined or come back.
+_NOTICE_EVERY = 30
+
+
+@dataclass
+class _Step:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    future: Future[Any] = field(default_factory=Future)
+    losses: int = 0
+
+
+class Coordinator:
+    """Runs steps on the tasks of `job`, with up to `in_flight` on each at once.
+
+    A step is a Python function that runs on one of the client's threads, under a worker's device scope. Its variable
+    updates apply all or none, and once. If its worker is lost first, it runs again elsewhere, `max_tries` times in all.
+    """
+
+    # `_state` guards every field. The dispatcher's thread lives while steps wait, and each try has a thread of its own.
+
+    def __init__(self, ctx: Context, job: str = "worker", *, in_flight: int = 3, max_tries: int = 5) -> None:
+        if not isinstance(ctx, Context):
+            raise InvalidArgumentError(f"a Coordinator takes the context that fh.connect returned, not {ctx!r}")
+        if not all(type(count) is int and count > 0 for count in (in_flight, max_tries)):
+            raise InvalidArgumentError(f"in_flight and max_tries count from 1, so not {in_flight!r} and {max_tries!r}")
+        self._context, self._job = ctx._inside, job
+        self._context.check_open()
+        if not self._workers():
+            known = ", ".join(sorted({parse_task(task)[0] for task in self._context.links}))
+            raise InvalidArgumentError(f"the cluster has no job {job!r} to run steps on. Its jobs are: {known}")
+        self._in_flight, self._max_tries = in_flight, max_tries
+        self._state = threading.Condition()
+        self._waiting: deque[_Step] = deque()
+        self._load: Counter[Session] = Counter()
+        self._dispatching = False
+        self._scheduled = self._finished = 0
+        self._error: BaseException | None = None
+        self._progress = Signal()
+
+    def per_worker(self, setup: Callable[[], Any]) -> PerWorker:
+        """An argument that stands for `setup()`'s result on the step's worker. It is made again after a restart."""
+        if not callable(setup):
+            raise InvalidArgumentError(f"per_worker takes a function with no arguments, not {setup!r}")
+        return PerWorker(setup)
+
+    def schedule(self, step: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Returns at once. The future gives `step(*args)` with its tensors fetched, once its updates are applied."""
+        if not callable(step):
+            raise InvalidArgumentError(f"a step must be a function, not {step!r}")
+        self._context.check_open()
+        entry = _Step(step, tuple(arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args))
+        with self._state:
+            self._scheduled += 1
+            self._waiting.append(entry)
+            self._wake()
+        return entry.future
+
+    def map(self, step: Callable[[Any], Any], items: Iterable[Any], *, progress: bool = False) -> list[Any]:
+        """Schedules `step(item)` for each item, joins, and returns the results in order."""
+        futures = [self.schedule(step, item) for item in items]
+        self.join(progress=progress)
+        return [future.result() for future in futures]
+
+    def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
+        """Waits for every step, and raises the first error among them since the last join. `progress` shows a bar."""
+        deadline, start = deadline_in(timeout), self._finished
+        with contextlib.ExitStack() as stack:
+            bar = None
+            if progress:
+                from tqdm.auto import tqdm
+
+                quiet = type("Bar", (tqdm,), {"monitor_interval": 0})  # Its monitor thread would never end.
+                bar = stack.enter_context(quiet(total=self._scheduled - start, unit="step"))
+
+            def done() -> bool:
+                finished = self._finished
+                if bar is not None:
+                    bar.total = self._scheduled - start
+                    bar.update(finished - start - bar.n)
+                return finished == self._scheduled
+
+            if not self._progress.wait(done, deadline):
+                raise timed_out([f"/job:{self._job}"])
+        with self._state:
+            error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _workers(self) -> list[Session]:
+        return [session for session in self._context.sessions if parse_task(session.task)[0] == self._job]
+
+    def _wake(self) -> None:
+        if not self._dispatching:
+            threading.Thread(target=self._dispatch, name="farhand-coordinator", daemon=True).start()
+            self._dispatching = True
+        self._state.notify()
+
+    def _dispatch(self) -> None:
+        notice = 0.0
+        while True:
+            with self._state:
+                if not self._waiting:
+                    self._dispatching = False
+                    return
+                alive = [session for session in self._workers() if session.up]
+                # A step that has lost a worker runs alone, so that if it is the cause, it takes no other with it.
+                weight = self._in_flight if self._waiting[0].losses else 1
+                free = [session for session in alive if self._load[session] + weight <= self._in_flight]
+                if not free and not self._context.closed:
+                    if alive:
+                        notice = 0
+                    elif time.monotonic() > notice:
+                        notice = time.monotonic() + _NOTICE_EVERY
+                        _log.warning("no task of job %r is alive; waiting with %d steps", self._job, len(self._waiting))
+                    self._state.wait(_LOOK_AGAIN)
+                    continue
+                step, worker = self._waiting.popleft(), min(free, key=self._load.__getitem__, default=None)
+                if worker is not None:
+                    self._load[worker] += weight
+            if worker is None:
+                self._fail(step, FailedPreconditionError(self._context.closed))
+            else:
+                threading.Thread(
+                    target=self._run, args=(step, worker, weight), name="farhand-step", daemon=True
+                ).start()
+
+    def _run(self, step: _Step, worker: Session, weight: int) -> None:
+        try:
+            if step.losses or step.future.set_running_or_notify_cancel():
+                step.future.set_result(attempt(step.function, step.args, worker))
+            self._count(None)
+        except WorkerLostError as lost:
+            self._retry(step, worker, lost)
+        except BaseException as error:
+            # Its fellows would each wait to find the same task lost.
+            for failed in (step, *(self._take(step.function) if isinstance(error, TaskLostError) else ())):
+                self._fail(failed, error)
+        finally:
+            with self._state:
+                self._load -= Counter({worker: weight})
+                self._state.notify()
+
+    def _retry(self, step: _Step, worker: Session, lost: WorkerLostError) -> None:
+        step.losses += 1
+        if step.losses >= self._max_tries:
+            name = getattr(step.function, "__name__", "a step")
+            problem = f"{name} was given up after losing its worker in each of {step.losses} tries. It may be the cause"
+            return self._fail(step, TaskLostError(f"{problem}. The last time: {lost.__cause__}", task=worker.task))
+        _log.info("running a step again, since %s", lost.__cause__)
+        with self._state:
+            self._waiting.appendleft(step)
+            self._wake()
+
+    def _take(self, function: Callable[..., Any]) -> list[_Step]:
+        with self._state:
+            taken = [step for step in self._waiting if step.function == function]
+            self._waiting = deque(step for step in self._waiting if step.function != function)
+        return taken
+
+    def _fail(self, step: _Step, error: BaseException) -> None:
+        if started := step.future.running() or step.future.set_running_or_notify_cancel():
+            step.future.set_exception(error)
+        self._count(error if started else None)
+
+    def _count(self, error: BaseException | None) -> None:
+        with self._state:
+            self._error = self._error or error
+            self._finished += 1
+        self._progress.notify()
