@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 import sys
@@ -61,10 +62,23 @@ def _native(array: Any) -> Any:
     return array if array.dtype.isnative else array.astype(supported(array.dtype))
 
 
+@functools.lru_cache(maxsize=1024)
+def _head(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """How `[dtype, shape, content]` begins in msgpack."""
+    size = struct.pack(">I", math.prod(shape) * dtype.itemsize)
+    return b"".join((b"\x93", msgpack.packb(dtype_name(dtype)), msgpack.packb(shape), b"\xc6", size))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _layout(name: Any, *shape: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    shape, dtype = checked(name, shape)
+    return shape, dtype, math.prod(shape) * dtype.itemsize
+
+
 def _extend(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        code = _ARRAY if isinstance(value, np.ndarray) else _SCALAR
-        return msgpack.ExtType(code, msgpack.packb((dtype_name(value.dtype), value.shape, _native(value).tobytes())))
+        code, head = _ARRAY if isinstance(value, np.ndarray) else _SCALAR, _head(value.dtype, value.shape)
+        return tuple.__new__(msgpack.ExtType, (code, head + _native(value).tobytes()))  # Its own checks are slow.
     if isinstance(value, Failure):
         # A worker forgives a failure by equality, so it must come back exactly as it left.
         return msgpack.ExtType(_FAILURE, msgpack.packb(tuple(value), unicode_errors="surrogatepass"))
@@ -88,8 +102,8 @@ def _extend(value: Any) -> Any:
 def _restore(code: int, data: bytes) -> Any:
     if code in (_ARRAY, _SCALAR):
         name, shape, content = msgpack.unpackb(data)
-        shape, dtype = checked(name, shape)
-        if len(content) != math.prod(shape) * dtype.itemsize:
+        shape, dtype, size = _layout(name, *shape)
+        if len(content) != size:
             raise InvalidArgumentError(f"{len(content)} bytes do not make a {name} array of shape {shape}")
         array = np.ndarray(shape, dtype, content).copy()
         return array if code == _ARRAY else array[()]

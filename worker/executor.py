@@ -101,13 +101,7 @@ class Executor:
         self.failed: dict[int, Failure] = {}
         self.offers: dict[int, list[encoding.Item]] = {}  # Pinned for a receiver. Other threads look things up here.
         self.handlers: dict[int, Callable[[Any], None]] = {wire.DEFINE: self._define, wire.FORGIVE: self.owner.forgive}
-        self.quick: set[int] = {
-            wire.FREE,
-            wire.PUT,
-            wire.SEND,
-            wire.FETCH,
-            wire.DESCRIBE,
-        }  # Codes that never take long.
+        self.quick: set[int] = {wire.FREE, wire.PUT, wire.DESCRIBE}  # The codes that never take long.
         self.inner: Executor | None = None  # That of the traced function that is running.
         self.skipping = False  # Set from other threads, to cancel.
         self.steps: dict[int, Step] = {}

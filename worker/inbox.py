@@ -56,6 +56,13 @@ class Inbox:
                 if pin == self._awaited:
                     self._bell.put(None)
 
+    def holds(self, pin: int) -> bool:
+        """Whether the whole parcel is here."""
+        return bool(self._parcels.get(pin))
+
+    def is_on_its_way(self, sender: int, pin: int) -> bool:
+        return pin not in self._parcels and sender not in self._silent and self._obstacle(sender) is None
+
     def reconsider(self) -> None:
         """Ends a wait that a new view or a cancel has made pointless."""
         with self._lock:

@@ -11,6 +11,8 @@ from farhand.protos import encoding
 from farhand.worker.executor import Executor, Step
 from farhand.worker.memory import held_alone
 
+_QUICK_OPS = 128
+
 
 class Program:
     """It runs through the same loop as eager ops, so a failure poisons just what depends on it."""
@@ -23,6 +25,7 @@ class Program:
             inner.steps[slot] = step = Step(definition, outer.owner)
             if reuses is not None and isinstance(ufunc := getattr(np, step.name, None), np.ufunc):
                 step.run, step.form, step.takes_over = _reusing(ufunc, step.run, reuses), 0, True
+        self.quick = all(call[4] for call in calls) and sum(code >= 0 for code in self._batch[::2]) <= _QUICK_OPS
 
     def run(self, outer: Executor, arrays: Sequence[int], numbers: Sequence[Any], outputs: Sequence[int]) -> None:
         inner = self._inner

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,7 +23,6 @@ from farhand.worker.threads import show_name
 from farhand.worker.variables import Handle
 
 _log = logging.getLogger("farhand.worker")
-_QUICK_BYTES, _QUICK_ENTRIES = 16 * wire.KIB, 24
 
 
 class Outside(Protocol):
@@ -36,7 +35,7 @@ class Outside(Protocol):
 class Runner:
     """The event loop calls `submit`, `cancel` and `stop`. All else belongs to `thread` while it has a batch to run.
 
-    While it has none, the loop may run a short batch of small ops itself, which saves two hand-offs per round trip.
+    While it has none, the loop may use `run_inline`.
     """
 
     def __init__(self, task: Task, dialer: Dialer, outside: Outside, queries: dict[str, Callable[..., Any]]) -> None:
@@ -49,14 +48,16 @@ class Runner:
             "reset": executor.owner.reset,
             **queries,
         }
-        self._batches: queue.SimpleQueue[tuple[bool, memoryview] | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[tuple[bool, Any] | None] = queue.SimpleQueue()
         self._answers: list[Any] = []
         self._answer_bytes = 0
-        self._inline = False
+        self.inline = False
         self._upload: tuple[int, encoding.Assembly] | None = None
         self._lock = threading.Lock()  # Guards the three fields below, and `executor.skipping`, which they decide.
         self._cancels = self._resumes = 0
         self._stopped = False
+        if not ACCELERATORS:  # Reading from one waits for its kernels.
+            executor.quick |= {wire.SEND, wire.FETCH}
         executor.handlers |= {
             wire.PUT: self._put,
             wire.UPLOAD: self._begin_upload,
@@ -71,25 +72,29 @@ class Runner:
         }
         self.thread = threading.Thread(target=self._run, name="farhand-executor", daemon=True)
 
-    def submit(self, raw: bool, body: memoryview) -> None:
+    @property
+    def uploading(self) -> bool:
+        return self._upload is not None
+
+    def submit(self, raw: bool, body: Any) -> None:
+        """Queues bytes from the wire, or the decoded rest of a batch."""
         self._batches.put((raw, body))
 
-    def run_if_quick(self, body: memoryview) -> tuple[bytes, Report] | None:
-        """For the event loop, once it has the report of every earlier batch."""
-        if len(body) > _QUICK_BYTES or self._upload is not None:
-            return None
-        batch = encoding.unpack(body)
-        codes = batch[::2]
-        if len(codes) > _QUICK_ENTRIES or not self.executor.quick.issuperset(codes):
-            return None
-        # A read from an accelerator waits for its kernels.
-        if ACCELERATORS and (wire.FETCH in codes or wire.SEND in codes):
-            return None
-        self._inline = True
-        self.executor.run(batch)
-        self._inline = False
-        self.done += 1
-        return self._progress()
+    def run_inline(self, instructions: Sequence[Any], finished: bool) -> None:
+        """For the event loop, while the thread has nothing to do. `finished` says that they end a batch."""
+        self.inline = True
+        try:
+            self.executor.run(instructions)
+            self.done += finished
+            if finished or self._answers:
+                self._outside.report(*self._progress())
+        finally:
+            self.inline = False
+
+    def breach(self, error: Exception) -> None:
+        violation = f"{type(error).__name__}: {error}"
+        _log.warning("%s: ending a session after a malformed batch (%s)", self._task.name, violation)
+        self._outside.report(b"", Report(violation=violation[:1000]))
 
     def cancel(self, cancels: int) -> None:
         """Skips work up to the RESUME instruction that the client queued with this cancel."""
@@ -121,9 +126,7 @@ class Runner:
                 self.done += 1
                 self._outside.report(*self._progress())
         except Exception as error:
-            violation = f"{type(error).__name__}: {error}"
-            _log.warning("%s: ending a session after a malformed batch (%s)", self._task.name, violation)
-            self._outside.report(b"", Report(violation=violation))
+            self.breach(error)
         finally:
             self._upload = None
             self.executor.clear()
@@ -139,7 +142,7 @@ class Runner:
         elif self._upload is not None:
             raise ValueError("an upload ended with fewer bytes than its shape holds")
         else:
-            self.executor.run(encoding.unpack(body))
+            self.executor.run(encoding.unpack(body) if type(body) is memoryview else body)
         return True
 
     def _progress(self) -> tuple[bytes, Report]:
@@ -150,7 +153,7 @@ class Runner:
 
     def _answer(self, request: int, answer: Any, nbytes: int = 0) -> None:
         self._answers.append([request, answer])
-        if self._inline:
+        if self.inline:
             return
         self._answer_bytes += nbytes
         # An answer leaves with its batch's acknowledgement, unless work that may be slow lies in between.

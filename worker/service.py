@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from farhand.cluster.access import Access
@@ -112,7 +111,6 @@ class Service:
         return self._sessions[key]
 
     async def _read_commands(self, session: Session, writer: Writer, context: Any) -> None:
-        np.seterr(all="ignore")  # For the batches that run here.
         try:
             while (data := await context.read()) is not grpc.aio.EOF and writer.attached:
                 body, command = wire.split(data, Command)
@@ -133,7 +131,7 @@ class Service:
         while (data := await context.read()) is not grpc.aio.EOF:
             body, parcel = wire.split(data, Parcel)
             if (session := self._sessions.get(parcel.session)) is not None:
-                session.runner.inbox.deliver(parcel.source, parcel.pin, body)
+                session.deliver(parcel.source, parcel.pin, body)
             del session
         return b""
 

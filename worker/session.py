@@ -13,6 +13,7 @@ from farhand.protos.sequence import Incoming, Outgoing
 from farhand.protos.worker_pb2 import Command, Parcel, Report
 from farhand.worker.pusher import Pusher
 from farhand.worker.runner import Runner
+from farhand.worker.shortcut import Shortcut
 from farhand.worker.task import Task
 
 
@@ -68,6 +69,8 @@ class Session:
         self.key = key
         self.writer: Writer | None = None
         self.runner = Runner(task, dialer, self, queries)
+        self._shortcut = Shortcut(self.runner)
+        self._replying = False  # Whether the reader is about to write the report itself.
         self._dialer = dialer
         self._loop = asyncio.get_running_loop()
         self._commands = Incoming()
@@ -91,11 +94,16 @@ class Session:
         ahead = number - self._progress.done
         if ahead > 2 * wire.WINDOW_BATCHES:
             raise ValueError(f"more than {wire.WINDOW_BATCHES} batches were sent ahead")
-        if ahead == 1 and not command.raw and (outcome := self.runner.run_if_quick(body)) is not None:
-            self._note(*outcome)
-            return True
-        self.runner.submit(command.raw, body)
-        return False
+        before = self._progress
+        self._replying = True
+        self._shortcut.submit(command.raw, body, idle=ahead == 1)
+        self._replying = False
+        return self._progress is not before
+
+    def deliver(self, sender: int, pin: int, body: memoryview) -> None:
+        self.runner.inbox.deliver(sender, pin, body)
+        if pin == self._shortcut.awaited:
+            self._shortcut.advance()
 
     def attach(self, context: Any) -> Writer:
         """Makes this stream the one that carries reports, from the oldest that the client has not acknowledged."""
@@ -125,6 +133,7 @@ class Session:
     def close(self) -> None:
         self._closed = True
         self.runner.stop()
+        self._shortcut.give_up()
         for waiting in self._pulls.values():
             waiting.set()
         for pusher in self._pushers.values():
@@ -137,18 +146,17 @@ class Session:
         self._on_loop(self._hand_over, pin, receiver, body)
 
     def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
+        if self.runner.inline:
+            return function(*arguments)
         with contextlib.suppress(RuntimeError):  # The server stopped while an op was running.
             self._loop.call_soon_threadsafe(function, *arguments)
 
-    def _note(self, answers: bytes, progress: Report) -> None:
+    def _publish(self, answers: bytes, progress: Report) -> None:
         if answers:
             self._answers.add(answers)
         if not self._progress.violation:
             self._progress = progress
-
-    def _publish(self, answers: bytes, progress: Report) -> None:
-        self._note(answers, progress)
-        if self.writer is not None:
+        if self.writer is not None and not self._replying:
             self.writer.wake(last=bool(progress.violation))
 
     def _hand_over(self, pin: int, receiver: int, body: bytes) -> None:
