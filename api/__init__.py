@@ -10,6 +10,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from farhand import checkpoint as checkpoint
     from farhand import distribute as distribute
     from farhand import errors as errors
     from farhand import fft as fft
@@ -47,7 +48,7 @@ if _typing.TYPE_CHECKING:
     from farhand.ops.plugins import register_device as register_device
     from farhand.worker.server import Server as Server
 
-_MODULES = ("distribute", "errors", "fft", "linalg", "nn", "protos", "random", "special", "testing")
+_MODULES = ("checkpoint", "distribute", "errors", "fft", "linalg", "nn", "protos", "random", "special", "testing")
 _HOMES = {
     "ClusterSpec": "cluster.spec",
     "Context": "client.context",

@@ -36,6 +36,10 @@ class Variable(Array):
     then wins. A shared variable outlives its clients, until it is destroyed or its container is reset.
     """
 
+    # What a restore needs to make the variable again on a task that has lost it.
+    _shared_name: str | None = None
+    _container = ""
+
     def __init__(
         self, value: Operand, *, device: str | Device | None = None, shared_name: str | None = None, container: str = ""
     ) -> None:
@@ -48,6 +52,7 @@ class Variable(Array):
         if nesting.holds_tensors(value):
             value = nesting.stacked(value, device=device)
         initial = value._operand() if isinstance(value, Array) else dispatch.host_value(value)
+        self._shared_name, self._container = shared_name, container
         attrs = {"container": container, "name": shared_name}
         where = None if device is None else Device(device)
         [self._handle] = dispatch.run(variables.create, [initial], attrs, sites.here(), where)
@@ -59,6 +64,15 @@ class Variable(Array):
         variable = object.__new__(Variable)
         variable._handle = handle
         return variable
+
+    def _replicas(self) -> list[Variable]:
+        """The plain variables that hold this one's value. A checkpoint saves the first, and restores all."""
+        return [self]
+
+    def _new_handle(self, value: Value) -> Value:
+        """The handle of a variable with this one's names, at `value`'s place. A shared one may be there already."""
+        attrs = {"container": self._container, "name": self._shared_name}
+        return dispatch.run(variables.create, [value], attrs, sites.here(), value.place)[0]
 
     def _target(self) -> Value:
         """The handle, as an op's first operand."""

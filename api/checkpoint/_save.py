@@ -1,0 +1,65 @@
+"""Takes a consistent cut of a state, and streams it into a checkpoint."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from farhand.checkpoint import _format, _leaves
+from farhand.checkpoint._draft import drafting
+from farhand.checkpoint._folders import Bytes, PathLike, folder_at
+from farhand.checkpoint._format import MANIFEST, Entry
+from farhand.client import scope
+from farhand.client.array import Array
+from farhand.client.tensor import Tensor
+from farhand.client.transaction import BETWEEN_COMMITS
+from farhand.client.variable import Variable
+from farhand.protos import encoding
+
+
+def save(path: PathLike, state: Any) -> None:
+    """Writes `state` to the folder `path`, which is the client's or an fsspec URL, and waits until it is durable.
+
+    `state` nests variables, tensors, arrays, numbers, strings and random generators. What is saved is their values at
+    this point of the program, with each of a coordinator's steps wholly in or out. A checkpoint that is already there
+    is replaced atomically.
+    """
+    folder, token = folder_at(path), secrets.token_hex(8)
+    with scope.overriding(device=None, records=()):
+        entries, arrays = _cut(state)
+        with drafting(folder) as draft:
+            mode = folder.mode(MANIFEST)  # A checkpoint that was made private stays so.
+            for index in list(arrays):
+                entry = entries[index]
+                entry["file"] = _format.data_file(index, token)
+                # Let go once written, since a variable that has changed meanwhile costs its task a second buffer.
+                draft.write(entry["file"], _format.measured(_content(arrays.pop(index), entry), entry), mode)
+            draft.publish(_format.encode_manifest(entries), mode)
+
+
+def _cut(state: Any) -> tuple[list[Entry], dict[int, Any]]:
+    """An entry for each leaf, and by entry the arrays, as tensors that no later write reaches. It fetches nothing."""
+    leaves = _leaves.keyed(state)
+    entries: list[Entry] = [{"key": key, "kind": _leaves.kind_of(key, leaf)} for key, leaf in leaves.items()]
+    arrays: dict[int, Any] = {}
+    with BETWEEN_COMMITS:
+        for index, leaf in enumerate(leaves.values()):
+            if isinstance(leaf, Array):
+                arrays[index] = Tensor._of((leaf._replicas()[0] if isinstance(leaf, Variable) else leaf)._operand())
+            elif isinstance(leaf, np.ndarray):
+                arrays[index] = np.asarray(leaf)
+            else:
+                entries[index] |= _leaves.describe(leaf)
+    return entries, arrays
+
+
+def _content(array: Any, entry: Entry) -> Iterator[Bytes]:
+    shape, dtype = array.shape, encoding.supported(array.dtype)
+    entry.update(dtype=encoding.dtype_name(dtype), shape=shape)
+    yield _format.npy_header(shape, dtype)
+    for index, _ in _format.slices(shape, dtype):
+        piece = array if index is ... else array[index]
+        yield np.ascontiguousarray(piece, dtype).reshape(-1).view(np.uint8).data

@@ -1,0 +1,139 @@
+"""Brings a checkpoint's arrays to their tasks beside the live ones, and then switches every variable over at once."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from farhand import _namespace as xp
+from farhand.checkpoint import _format
+from farhand.checkpoint._format import Entry
+from farhand.client import dispatch, placement, reading, signatures, sites
+from farhand.client.array import Array
+from farhand.client.membership import uninterrupted
+from farhand.client.tensor import Tensor
+from farhand.client.transaction import BETWEEN_COMMITS
+from farhand.client.value import Place, Value
+from farhand.client.variable import Variable
+from farhand.client.waiting import wait_for
+from farhand.ops.base import identity
+from farhand.protos import wire
+from farhand.protos.errors import Error, InvalidArgumentError, StaleHandleError
+from farhand.worker import variables
+
+_log = logging.getLogger("farhand.checkpoint")
+_SAME_WORDS = 16  # Several failed updates may read alike. An error that keeps coming back is something else.
+
+
+def homes(arrays: Sequence[Array]) -> dict[Place, Place]:
+    """For each array's place, the one that has its name now."""
+    places = {array._anchor().place for array in arrays}
+    # Only a round trip shows a restart that has just happened.
+    for session in {place.session for place in places}:
+        if session is not None and session.up:
+            wait_for(list(session.context.ask_all([session], "sync").values()), None, lambda answer: False)
+    return {place: _successor(place) for place in places}
+
+
+def _successor(place: Place) -> Place:
+    if (session := place.session) is None:
+        return place
+    try:
+        now = placement.named(place.device, session.context)
+    except InvalidArgumentError:
+        raise StaleHandleError(
+            f"part of the state lived on {place.name}, and the cluster no longer has a device of that name. Add the "
+            "task again, or restore into variables and tensors on other tasks",
+            task=place.task,
+        ) from None
+    return place if now.session is session else now
+
+
+def pieces(chunks: Iterator[bytes], entry: Entry) -> Iterator[tuple[Any, Any]]:
+    """The index and the elements of each slice in a data file."""
+    dtype = np.dtype(entry["dtype"])
+    next(chunks)  # The manifest says all that the header does.
+    # The chunks come first and the zip is strict, so their checksum is reached.
+    for chunk, (index, shape) in zip(chunks, _format.slices(tuple(entry["shape"]), dtype), strict=True):
+        yield index, np.frombuffer(chunk, dtype).reshape(shape)
+
+
+def upload(chunks: Iterator[bytes], entry: Entry, places: Sequence[Place]) -> list[Tensor]:
+    """A data file's array at each place."""
+    tensors: list[Tensor] = []
+    for index, piece in pieces(chunks, entry):
+        if index is ...:
+            tensors = [_put(piece, place) for place in places]
+        else:
+            tensors = tensors or [_empty(entry, place) for place in places]
+            for tensor in tensors:
+                tensor[index] = piece
+        _wait([tensor._anchor() for tensor in tensors])  # So that the client holds one slice at a time.
+    return tensors
+
+
+def _put(array: Any, place: Place) -> Tensor:
+    return Tensor._of(dispatch.run(identity, [dispatch.host_value(array)], {}, sites.here(), place)[0])
+
+
+def _empty(entry: Entry, place: Place) -> Tensor:
+    return xp.empty_like(xp.broadcast_to(_put(np.zeros((), entry["dtype"]), place), tuple(entry["shape"])))
+
+
+def _wait(values: Sequence[Value]) -> None:
+    reading.ask(wire.DESCRIBE, values, None)
+
+
+def switch(
+    assignments: Sequence[tuple[Variable, Value]], tensors: Sequence[Value], changes: Sequence[Callable[[], None]]
+) -> None:
+    """Gives each variable its value and makes the other `changes`, once every task has shown that it is ready."""
+    site = sites.here()
+    living = [(variable._handle, value) for variable, value in assignments if variable._handle.place is value.place]
+    rehearsals = [_run(variables.rehearse, pair, site, update=variables.assign.name)[0] for pair in living]
+    _wait([*rehearsals, *tensors, *(value for _, value in assignments)])
+    handles = [
+        variable._handle if variable._handle.place is value.place else variable._new_handle(value)
+        for variable, value in assignments
+    ]
+    _wait(handles)
+    _report_failed_updates(handles, site)
+
+    def commit() -> None:
+        with BETWEEN_COMMITS:
+            for handle in handles:
+                placement.context_of([handle])  # Raises for a task that has been lost since.
+            for handle, (variable, value) in zip(handles, assignments, strict=True):
+                call = signatures.look_up(variables.assign, [handle, value], {})
+                dispatch.issue(call, [handle, value], handle.place, None, site)
+                if variable._handle is not handle and (old := variable._handle.place.session) is not None:
+                    old.update_reported = old.updated  # Whether its last updates applied no longer matters.
+                variable._handle = handle
+            for change in changes:
+                change()
+
+    uninterrupted(commit)
+    _wait([_run(variables.read, [handle], site)[0] for handle in handles])
+
+
+def _run(op: Any, operands: Sequence[Value], site: int, **attrs: Any) -> list[Value]:
+    return dispatch.run(op, operands, attrs, site, operands[0].place)
+
+
+def _report_failed_updates(handles: Sequence[Value], site: int) -> None:
+    """A failed update poisons reads until it has been reported, and a restore is how a program gets past one."""
+    seen: Counter[str] = Counter()
+    while True:
+        try:
+            return _wait([_run(variables.read, [handle], site)[0] for handle in handles])
+        except Error as error:
+            seen[str(error)] += 1
+            lost = any(handle.place.session and not handle.place.session.up for handle in handles)
+            if lost or seen[str(error)] > _SAME_WORDS:
+                raise
+            if seen[str(error)] == 1:
+                _log.warning("restoring over a failed update: %s", error)
