@@ -102,7 +102,7 @@ def _extend(value: Any) -> Any:
 def _restore(code: int, data: bytes) -> Any:
     if code in (_ARRAY, _SCALAR):
         name, shape, content = msgpack.unpackb(data)
-        shape, dtype, size = _layout(name, *shape)
+        shape, dtype, size = _layout(name if isinstance(name, str) else repr(name), *shape)
         if len(content) != size:
             raise InvalidArgumentError(f"{len(content)} bytes do not make a {name} array of shape {shape}")
         array = np.ndarray(shape, dtype, content).copy()

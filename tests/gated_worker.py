@@ -31,8 +31,8 @@ def _unchanged(x, **attrs):
     return x.shape, x.dtype
 
 
-wait_at_gate = define("test_wait_at_gate", _wait_at_gate, _unchanged, bounded=False)
-hog = define("test_hog", _hog, _unchanged, bounded=False)
+wait_at_gate = define("test_wait_at_gate", _wait_at_gate, _unchanged, bounded=False, plugin=True)
+hog = define("test_hog", _hog, _unchanged, bounded=False, plugin=True)
 
 if __name__ == "__main__":
     sys.exit(main())

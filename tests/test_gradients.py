@@ -57,7 +57,7 @@ def test_gradient_agrees_with_central_differences(name):
 
 
 def test_every_op_declares_a_gradient_and_every_gradient_has_a_row():
-    ops = [op for op in REGISTRY.values() if not op.stateful and op.name != "corners"]
+    ops = [op for op in REGISTRY.values() if not (op.stateful or op.plugin) and op.name != "corners"]
     assert [op.name for op in ops if op.gradient is None] == []
     differentiable = {op.name for op in ops if op.gradient is not NOT_DIFFERENTIABLE}
     assert differentiable - ROWS.keys() - EAGER_ROWS.keys() - gradient_rows_linalg.REFUSED == set()

@@ -123,7 +123,7 @@ def put_array(dtype, shape, content):
 
 FAILING_OPS = {
     "unknown op": ([*define("no_such_op", 1), 0, (0, 2, 1)], "NotFoundError", "no op named 'no_such_op'"),
-    "NumPy function that is no op": ([*define("load", 1), 0, (0, 2, 1)], "NotFoundError", "no op named 'load'"),
+    "NumPy function that is no op": ([*define("fromfile", 1), 0, (0, 2, 1)], "NotFoundError", "no op named 'fromfile'"),
     "unknown operand": ([*define("add", 2), 0, (0, 2, 1, 77)], "NotFoundError", "no handle 77"),
     "freed operand": (
         [wire.PUT, (0, 3, M), wire.FREE, 3, *define("abs", 1), 0, (0, 2, 3)],
