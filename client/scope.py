@@ -43,6 +43,7 @@ class Mode:
 _fits: dict[Device | None, set[str]] = {}
 DEFAULT = Mode()
 mode: ContextVar[Mode] = ContextVar("farhand_mode", default=DEFAULT)
+replica: ContextVar[Device | None] = ContextVar("farhand_replica", default=None)  # Whose turn it is in a mirrored step.
 open_contexts: list[Membership] = []  # Oldest first.
 
 

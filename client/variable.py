@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from farhand.ops.base import Op
 from farhand.protos import wire
 from farhand.protos.errors import InvalidArgumentError
 from farhand.worker import variables
+
+# Makes the variables that are given no device, from the same arguments. A strategy's scope sets it.
+maker: ContextVar[Callable[..., Variable] | None] = ContextVar("farhand_variable_maker", default=None)
 
 
 def _combining(op: Op) -> Callable[[Variable, Operand], Variable]:
@@ -39,6 +43,13 @@ class Variable(Array):
     # What a restore needs to make the variable again on a task that has lost it.
     _shared_name: str | None = None
     _container = ""
+
+    _by_identity = False  # Whether a traced function takes it as a capture, since no one handle can stand for it.
+
+    def __new__(cls, *args: Any, **options: Any) -> Variable:
+        if cls is Variable and options.get("device") is None and (make := maker.get()) is not None:
+            return make(*args, **options)
+        return super().__new__(cls)
 
     def __init__(
         self, value: Operand, *, device: str | Device | None = None, shared_name: str | None = None, container: str = ""

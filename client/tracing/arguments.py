@@ -20,6 +20,10 @@ from farhand.protos.errors import InvalidArgumentError
 _ARRAYS = (Array, np.ndarray, np.inexact)
 
 
+def _is_fed(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS) and not (isinstance(leaf, Variable) and leaf._by_identity)
+
+
 class _Identity(weakref.ref[Any]):
     """An object in a signature. The trace must not keep it alive, since it may be `self` and hold variables."""
 
@@ -48,7 +52,7 @@ class Arguments:
             if type(leaf) is float:
                 next(inputs)
                 return TracedFloat._around(trace.float_argument())
-            if not isinstance(leaf, _ARRAYS):
+            if not _is_fed(leaf):
                 return leaf
             symbol = trace.argument(next(inputs))
             if isinstance(leaf, Variable):
@@ -63,7 +67,7 @@ class Arguments:
         if type(leaf) is float:
             self.inputs.append(leaf)
             return float
-        if not isinstance(leaf, _ARRAYS):
+        if not _is_fed(leaf):
             return self._fixed(leaf)
         if isinstance(leaf, Array):
             value = leaf._target() if isinstance(leaf, Variable) else leaf._operand()

@@ -100,7 +100,8 @@ class Function(Generic[P, R]):
         functools.update_wrapper(self, f, updated=())
         self._f, self._name = f, getattr(f, "__name__", type(f).__name__)
         self._traces: dict[Any, _Traced] = {}
-        self._misses: deque[bool] | None = deque(maxlen=10)  # For the latest calls. None once it has warned.
+        # For the latest calls under each scope, since every worker of a job needs a trace. None once it has warned.
+        self._misses: dict[Any, deque[bool]] | None = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         mode = scope.mode.get()
@@ -122,7 +123,7 @@ class Function(Generic[P, R]):
         inputs = arguments.inputs
         context = placement.context_of([value for value in inputs if type(value) is Value])
         settings = None if context is None else (context.policy, context.default_device, context.client.name)
-        key = arguments.signature, scope.mode.get().device, settings
+        key = arguments.signature, scope.mode.get().device, scope.replica.get(), settings
         traced = self._traces.get(key)
         topology = ALONE if context is None else context.topology
         # A partial device name may have led to a task that has since left.
@@ -139,8 +140,10 @@ class Function(Generic[P, R]):
         return traced, inputs
 
     def _note(self, miss: bool) -> None:
-        if (misses := self._misses) is None:
+        if (by_scope := self._misses) is None:
             return
+        if (misses := by_scope.get(device := scope.mode.get().device)) is None:
+            misses = by_scope[device] = deque(maxlen=10)
         misses.append(miss)
         if miss and sum(misses) >= 5:
             self._misses = None
