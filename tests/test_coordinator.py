@@ -137,3 +137,87 @@ def test_closing_the_context_fails_the_steps_that_wait(cluster, cluster_ctx):
     future = coordinator.schedule(lambda: fh.ones(1))
     cluster_ctx.close()
     assert isinstance(future.exception(30), fh.errors.FailedPreconditionError)
+
+
+@pytest.mark.parametrize("fault", ["kill", "restart"])
+def test_a_lost_argument_fails_only_the_steps_that_were_given_it(cluster, cluster_ctx, fault):
+    coordinator = fh.distribute.Coordinator(cluster_ctx, in_flight=1)
+    kept, lost = fh.ones(2, device=TASK_0), fh.ones(2, device=TASK_2)
+    cluster.kill(TASK_1)
+    getattr(cluster, fault)(TASK_2)
+    futures = [coordinator.schedule(fh.sum, x) for x in [lost, *[kept] * 30]]
+    assert isinstance(futures[0].exception(), fh.errors.TaskLostError)
+    assert [future.result() for future in futures[1:]] == [2] * 30
+
+
+def test_each_try_sees_the_arguments_as_they_were_when_scheduled(cluster, cluster_ctx):
+    coordinator, written, tries = fh.distribute.Coordinator(cluster_ctx), threading.Event(), []
+    array, tensor = np.zeros(1), fh.zeros(1)
+
+    def step(given, tries):
+        assert written.wait(30)
+        given["array"] += 1
+        given["tensor"] += 1
+        tries.append(task_of(here := fh.ones(1)))
+        if len(tries) == 1:
+            cluster.kill(tries[0])
+        return given["array"] + given["tensor"] * here
+
+    future = coordinator.schedule(step, {"array": array, "tensor": tensor}, tries)
+    array += 10
+    tensor += 10
+    written.set()
+    assert (future.result().tolist(), len(tries), array.tolist(), tensor.tolist()) == ([2], 2, [10], [10])
+
+
+def test_join_returns_once_the_steps_that_wait_for_a_worker_are_cancelled(cluster, cluster_ctx):
+    coordinator = fh.distribute.Coordinator(cluster_ctx)
+    for task in (TASK_0, TASK_1, TASK_2):
+        cluster.kill(task)
+    wait_until(lambda: not any(map(cluster_ctx.is_alive, (TASK_0, TASK_1, TASK_2))))
+    futures = [coordinator.schedule(fh.ones, 1) for _ in range(3)]
+    assert all(future.cancel() for future in futures)
+    coordinator.join(10)
+
+
+def test_a_step_that_joins_is_refused_rather_than_left_waiting_for_itself(ctx):
+    coordinator = fh.distribute.Coordinator(ctx)
+    for future in (coordinator.schedule(coordinator.join), coordinator.schedule(coordinator.map, abs, [1])):
+        assert isinstance(future.exception(10), fh.errors.FailedPreconditionError)
+
+
+def test_a_try_on_an_ended_incarnation_leaves_its_successors_setup_alone(cluster, cluster_ctx):
+    cluster.remove(TASK_1)
+    cluster.remove(TASK_2)
+    coordinator, setups = fh.distribute.Coordinator(cluster_ctx), []
+    begun, restarted = threading.Event(), threading.Event()
+    slow = coordinator.per_worker(lambda: begun.set() or restarted.wait(30))
+    data = coordinator.per_worker(lambda: setups.append(1) or fh.ones(2))
+    straggler = coordinator.schedule(lambda _, x: fh.sum(x), slow, data)
+    assert begun.wait(30)
+    cluster.restart(TASK_0)
+    assert coordinator.schedule(fh.sum, data).result() == 2
+    restarted.set()
+    assert (straggler.result(), coordinator.schedule(fh.sum, data).result(), len(setups)) == (2, 2, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_trace_for_each_worker_is_not_taken_for_retracing(ctx):
+    together = threading.Barrier(6, timeout=30)
+    step = fh.function(lambda _: together.wait() * fh.zeros(()))
+    assert fh.distribute.Coordinator(ctx).map(step, [0.0] * 6) == [0] * 6
+
+
+def test_a_step_that_returns_nothing_runs_again_if_its_work_was_lost(cluster, cluster_ctx, tmp_path):
+    coordinator, tries = fh.distribute.Coordinator(cluster_ctx), []
+
+    def step():
+        tries.append(task_of(fh.ones(1)))
+        if len(tries) == 1:
+            cluster.pause(tries[0])
+        fh.call(lambda: (tmp_path / "done").write_text("1"), device="CPU:0")
+        if len(tries) == 1:
+            cluster.kill(tries[0])
+
+    coordinator.schedule(step).result()
+    assert (len(tries), (tmp_path / "done").exists()) == (2, True)

@@ -6,10 +6,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from farhand.client import scope, tree
 from farhand.client.fetch import fetch
-from farhand.client.session import Session
+from farhand.client.session import LOST, Session
+from farhand.client.tensor import Tensor
 from farhand.client.transaction import Transaction
+from farhand.client.waiting import wait_for
 from farhand.cluster.device import Device
 from farhand.protos.errors import InvalidArgumentError, TaskLostError, UnavailableError
 
@@ -26,6 +30,7 @@ class PerWorker:
         with self._locks.setdefault(worker.task, threading.Lock()):
             entry = self._results.get(worker.task)
             if entry is None or entry[0] is not worker:
+                worker.check()  # A try on an incarnation that has ended must not replace its successor's result.
                 entry = self._results[worker.task] = worker, self._setup()
             return entry[1]
 
@@ -37,22 +42,41 @@ class WorkerLostError(Exception):
     """The step changed nothing, and may run again. Its cause says why."""
 
 
+def snapshot(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments, with arrays and tensors that no write to the originals can reach."""
+
+    def copy(leaf: Any) -> Any:
+        return leaf.copy() if isinstance(leaf, np.ndarray) else Tensor._of(leaf._operand())
+
+    return _replacing(args, (np.ndarray, Tensor), copy)
+
+
+def _replacing(args: tuple[Any, ...], kinds: tuple[type, ...], change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """An argument that holds none of `kinds` stays the caller's own object."""
+    return tuple(
+        tree.map_leaves(lambda leaf: change(leaf) if isinstance(leaf, kinds) else leaf, argument)
+        if any(isinstance(leaf, kinds) for leaf in tree.leaves(argument))
+        else argument
+        for argument in args
+    )
+
+
 def attempt(step: Callable[..., Any], args: tuple[Any, ...], worker: Session) -> Any:
     """The step's fetched result, with its updates applied."""
     transaction, copies_failed = Transaction(), worker.copy_epoch
     stand_ins = [leaf for leaf in tree.leaves(args) if isinstance(leaf, PerWorker)]
-
-    def own(argument: Any) -> Any:
-        if not any(isinstance(leaf, PerWorker) for leaf in tree.leaves(argument)):
-            return argument
-        return tree.map_leaves(lambda leaf: leaf._on(worker) if isinstance(leaf, PerWorker) else leaf, argument)
-
     with scope.overriding(context=worker.context, device=Device(worker.task)):
         try:
-            arguments = [own(argument) for argument in args]
+            # What a lost try wrote to its arguments must not reach the next one.
+            arguments = _replacing(snapshot(args), (PerWorker,), lambda leaf: leaf._on(worker))
             with scope.overriding(holder=transaction.hold):
                 result = step(*arguments)
+            # Work that leads to neither the result nor an update, such as `fh.call`, must have run as well.
+            barrier = worker.context.ask_all([worker], "sync")[worker]
             result = fetch(result)
+            wait_for([barrier], None, lambda answer: False)
+            if barrier.answer is LOST:
+                raise worker.loss(told=False)
             transaction.prepare()
         except (TaskLostError, InvalidArgumentError) as error:
             if not _is_the_workers_fault(error, worker):

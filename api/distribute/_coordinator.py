@@ -12,14 +12,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from farhand.client import tree
+from farhand.client.array import Array
 from farhand.client.context import Context
 from farhand.client.session import Session
 from farhand.client.waiting import Signal, deadline_in, timed_out
 from farhand.cluster.device import parse_task
-from farhand.distribute._attempt import PerWorker, WorkerLostError, attempt
-from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError, TaskLostError
+from farhand.distribute._attempt import PerWorker, WorkerLostError, attempt, snapshot
+from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError, TaskLostError, UnavailableError
 
 _log = logging.getLogger("farhand.distribute")
 _LOOK_AGAIN = 0.05  # For workers that have joined or come back.
@@ -32,6 +32,9 @@ class _Step:
     args: tuple[Any, ...]
     future: Future[Any] = field(default_factory=Future)
     losses: int = 0
+
+    def is_given_data_on(self, task: str | None) -> bool:
+        return any(isinstance(x, Array) and x._anchor().place.task == task for x in tree.leaves(self.args))
 
 
 class Coordinator:
@@ -61,6 +64,7 @@ class Coordinator:
         self._scheduled = self._finished = 0
         self._error: BaseException | None = None
         self._progress = Signal()
+        self._thread = threading.local()  # Has `in_step` on a try's thread.
 
     def per_worker(self, setup: Callable[[], Any]) -> PerWorker:
         """An argument that stands for `setup()`'s result on the step's worker. It is made again after a restart."""
@@ -73,7 +77,7 @@ class Coordinator:
         if not callable(step):
             raise InvalidArgumentError(f"a step must be a function, not {step!r}")
         self._context.check_open()
-        entry = _Step(step, tuple(arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args))
+        entry = _Step(step, snapshot(args))
         with self._state:
             self._scheduled += 1
             self._waiting.append(entry)
@@ -82,12 +86,14 @@ class Coordinator:
 
     def map(self, step: Callable[[Any], Any], items: Iterable[Any], *, progress: bool = False) -> list[Any]:
         """Schedules `step(item)` for each item, joins, and returns the results in order."""
+        self._check_outside_steps()
         futures = [self.schedule(step, item) for item in items]
         self.join(progress=progress)
         return [future.result() for future in futures]
 
     def join(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for every step, and raises the first error among them since the last join. `progress` shows a bar."""
+        self._check_outside_steps()
         deadline, start = deadline_in(timeout), self._finished
         with contextlib.ExitStack() as stack:
             bar = None
@@ -111,6 +117,13 @@ class Coordinator:
         if error is not None:
             raise error
 
+    def _check_outside_steps(self) -> None:
+        if hasattr(self._thread, "in_step"):
+            raise FailedPreconditionError(
+                "a step, or its future's callback, called join or map, which would wait for that very step. "
+                "Use schedule there, and join outside"
+            )
+
     def _workers(self) -> list[Session]:
         return [session for session in self._context.sessions if parse_task(session.task)[0] == self._job]
 
@@ -124,6 +137,10 @@ class Coordinator:
         notice = 0.0
         while True:
             with self._state:
+                # Dropped here, since there may never be a worker to find out that they were cancelled.
+                while self._waiting and self._waiting[0].future.cancelled():
+                    self._waiting.popleft().future.set_running_or_notify_cancel()
+                    self._count(None)
                 if not self._waiting:
                     self._dispatching = False
                     return
@@ -150,6 +167,7 @@ class Coordinator:
                 ).start()
 
     def _run(self, step: _Step, worker: Session, weight: int) -> None:
+        self._thread.in_step = True
         try:
             if step.losses or step.future.set_running_or_notify_cancel():
                 step.future.set_result(attempt(step.function, step.args, worker))
@@ -157,8 +175,10 @@ class Coordinator:
         except WorkerLostError as lost:
             self._retry(step, worker, lost)
         except BaseException as error:
-            # Its fellows would each wait to find the same task lost.
-            for failed in (step, *(self._take(step.function) if isinstance(error, TaskLostError) else ())):
+            for failed in (
+                step,
+                *(self._take_fellows(step, error.task) if isinstance(error, UnavailableError) else ()),
+            ):
                 self._fail(failed, error)
         finally:
             with self._state:
@@ -176,10 +196,17 @@ class Coordinator:
             self._waiting.appendleft(step)
             self._wake()
 
-    def _take(self, function: Callable[..., Any]) -> list[_Step]:
+    def _take_fellows(self, failed: _Step, task: str | None) -> list[_Step]:
+        """The waiting steps that would each redial `task`, only to fail in the same way."""
+        through_arguments = failed.is_given_data_on(task)
+        taken, kept = [], deque[_Step]()
         with self._state:
-            taken = [step for step in self._waiting if step.function == function]
-            self._waiting = deque(step for step in self._waiting if step.function != function)
+            for step in self._waiting:
+                if step.function == failed.function and (not through_arguments or step.is_given_data_on(task)):
+                    taken.append(step)
+                else:
+                    kept.append(step)
+            self._waiting = kept
         return taken
 
     def _fail(self, step: _Step, error: BaseException) -> None:
