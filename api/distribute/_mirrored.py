@@ -1,0 +1,127 @@
+"""Variables with one equal copy on each of several devices."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from farhand.client import dispatch, placement, scope, signatures, sites
+from farhand.client.operators import Operand
+from farhand.client.transaction import BETWEEN_COMMITS, Update
+from farhand.client.value import Value
+from farhand.client.variable import Variable
+from farhand.cluster.device import Device
+from farhand.distribute._collectives import broadcast
+from farhand.ops.base import Op
+from farhand.protos.errors import InvalidArgumentError
+
+
+class MirroredVariable(Variable):
+    """It stands for the copy of the replica that is running, and elsewhere for the first."""
+
+    _by_identity = True
+    _copies: dict[Device, Variable]
+
+    @staticmethod
+    def _on(devices: Sequence[Device], value: Operand, shared_name: str | None, container: str) -> MirroredVariable:
+        if shared_name is not None:
+            raise InvalidArgumentError(
+                f"the mirrored variable {shared_name!r} cannot be shared, since other clients would not keep its "
+                "copies equal. Leave out shared_name, or give it a device to make an ordinary variable"
+            )
+        variable = object.__new__(MirroredVariable)
+        first = Variable(value, device=devices[0], container=container)
+        rest = [Variable(x, device=x.device, container=container) for x in broadcast(first, devices)[1:]]
+        variable._copies = dict(zip(devices, [first, *rest], strict=True))
+        _by_id[id(variable)] = variable
+        return variable
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`_on` has done the work."""
+
+    def _replicas(self) -> list[Variable]:
+        return list(self._copies.values())
+
+    def _current(self) -> Variable:
+        device = scope.replica.get()
+        return self._copies[device] if device in self._copies else next(iter(self._copies.values()))
+
+    @property
+    def _handle(self) -> Value:  # type: ignore[override]
+        return self._current()._handle
+
+    def _target(self) -> Value:
+        return _tied(self._current(), self._replicas())
+
+    def _update(self, op: Op, *operands: Any, **attrs: Any) -> None:
+        holder, site = scope.mode.get().holder, sites.here()
+        given = [dispatch.as_operand(operand) for operand in operands]
+        if scope.replica.get() is None:
+            copies = self._replicas()
+            apply([Update(op, [_tied(copy, copies), *given], attrs, site) for copy in copies])
+        elif isinstance(holder, Replica):
+            # Dispatch offers a holder nothing in a trace, and `run` may be inside one.
+            update = Update(op, [self._target(), *given], attrs, site)
+            signatures.look_up(op, update.operands, attrs)
+            holder.keep(self, update)
+        else:
+            # A step is being traced. The replica is offered this update each time that the trace is replayed.
+            dispatch.run(op, [self._target(), *given], attrs, site)
+
+    def destroy(self) -> None:
+        for copy in self._replicas():
+            copy.destroy()
+
+
+class Replica:
+    """One device's turn at a step. As the mode's holder, it keeps back the updates of mirrored variables."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.updates: dict[int, tuple[MirroredVariable, list[Update]]] = {}  # By id: variables are not hashable.
+        self._devices, self._outer = set(devices), scope.mode.get().holder
+        self._owners: dict[Value, MirroredVariable] | None = None
+
+    def __call__(self, op: Op, operands: Sequence[Any], attrs: dict[str, Any], site: int) -> bool:
+        if self._owners is None:
+            self._owners = {variable._handle: variable for variable in _living()}
+        if (variable := self._owners.get(operands[0])) is None:
+            return self._outer is not None and self._outer(op, operands, attrs, site)
+        self.keep(variable, Update(op, operands, attrs, site))
+        return True
+
+    def keep(self, variable: MirroredVariable, update: Update) -> None:
+        if variable._copies.keys() != self._devices:
+            raise InvalidArgumentError(
+                f"the variable that is updated at {sites.line(update.site)} is mirrored on other devices than this "
+                "strategy's. Make it in this strategy's scope, or update it outside run"
+            )
+        self.updates.setdefault(id(variable), (variable, []))[1].append(update)
+
+
+def apply(updates: Sequence[Update]) -> None:
+    """Issues updates of copies, or none if a task is known to be lost. Other threads' come wholly before or after."""
+    placement.context_of([x for update in updates for x in update.operands if isinstance(x, Value)])
+    with BETWEEN_COMMITS:
+        for op, operands, attrs, site in updates:
+            dispatch.run(op, operands, attrs, site, operands[0].place.device)
+
+
+def _tied(copy: Variable, copies: Sequence[Variable]) -> Value:
+    """The copy's handle. Tapes take it as made from the first, so one around `run` gathers every replica's gradient."""
+    mode = scope.mode.get()
+    # A capture is read through here at each call, since a tape may be open then too.
+    handle = copy._handle if mode.trace is None else mode.trace.capture(copy, lambda: _tied(copy, copies))
+    if copy is not copies[0]:
+        for record in mode.records:
+            record.tracked.add(first := _tied(copies[0], copies))
+            record.add_copy(first, handle, sites.here())
+    return handle
+
+
+def _living() -> list[MirroredVariable]:
+    # `valuerefs` takes its list in one step, so other threads may make variables meanwhile.
+    return [variable for reference in _by_id.valuerefs() if (variable := reference()) is not None]
+
+
+_by_id: weakref.WeakValueDictionary[int, MirroredVariable] = weakref.WeakValueDictionary()

@@ -1,0 +1,138 @@
+"""Synchronous data parallelism."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from farhand.client import dispatch, placement, scope, tree
+from farhand.client.array import Array
+from farhand.client.operators import Operand
+from farhand.client.tensor import Tensor
+from farhand.client.variable import Variable, maker
+from farhand.cluster.device import Device
+from farhand.distribute._averaging import averaged
+from farhand.distribute._collectives import device_list, even_slices
+from farhand.distribute._mirrored import MirroredVariable, Replica, apply
+from farhand.protos.errors import InvalidArgumentError
+
+T = TypeVar("T")
+
+
+class PerReplica(list[Any]):
+    """A list with an item for each device. As an argument of `run`, it gives each replica its own."""
+
+
+class MirroredStrategy:
+    """Runs a step once on each device, and keeps the variables made in its scope equal on all of them."""
+
+    def __init__(self, devices: Iterable[str | Device]) -> None:
+        self._context = scope.current()
+        names = device_list("MirroredStrategy", devices)
+        self._devices = tuple(placement.named(name, self._context).device for name in names)
+        if not names or len(set(self._devices)) < len(names):
+            raise InvalidArgumentError(
+                f"MirroredStrategy needs one or more different devices, but got {[str(x) for x in self._devices]}"
+            )
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The replicas' devices, in order."""
+        return self._devices
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block in which a variable made without a `device` has an equal copy on each replica's."""
+        return _setting(maker, self._variable)
+
+    def split(self, batch: Any) -> Any:
+        """A list of the parts of `batch` along its first axis, each on its replica's device, to pass to `run`.
+
+        The first parts get a row more where it does not divide. Nested lists, tuples and dicts of arrays give the same
+        nesting, with such a list for each array.
+        """
+        leaves, count = tree.leaves(batch), len(self._devices)
+        for leaf in leaves:
+            if not isinstance(leaf, Array | np.ndarray) or not leaf.ndim:
+                what = "has no axes" if isinstance(leaf, Array | np.ndarray) else f"is a {type(leaf).__name__}"
+                raise InvalidArgumentError(f"split cuts arrays into rows, but this one {what}. Pass it to run as it is")
+        lengths = sorted({len(leaf) for leaf in leaves})
+        if len(lengths) != 1 or lengths[0] < count:
+            raise InvalidArgumentError(
+                f"split needs arrays of one length, with a row or more for each of {count} replicas, not {lengths}"
+            )
+        cuts = list(zip(even_slices(lengths[0], count), self._devices, strict=True))
+        with scope.overriding(context=self._context):
+            whole = (leaf.read() if isinstance(leaf, Variable) else leaf for leaf in leaves)
+            return tree.with_leaves(batch, [PerReplica(_rows(x, *cut) for cut in cuts) for x in whole])
+
+    def run(self, step: Callable[..., Any], /, *args: Any) -> list[Any]:
+        """The results of `step(*args)` under each device's scope. Nothing waits for them.
+
+        A list from `split` or `run` gives each replica its own item. Updates of mirrored variables are held back until
+        every replica has had its turn, and then the mean of their operands is applied to every copy.
+        """
+        if not callable(step):
+            raise InvalidArgumentError(f"a step must be a function, not {step!r}")
+        if scope.replica.get() is not None:
+            raise InvalidArgumentError("run was called by a step that run is running. Call the inner step directly")
+        results, replicas = PerReplica(), [Replica(self._devices) for _ in self._devices]
+        for index, (device, replica) in enumerate(zip(self._devices, replicas, strict=True)):
+            own = self._own(args, index)
+            with (
+                _setting(scope.replica, device),
+                scope.overriding(context=self._context, device=device, holder=replica),
+            ):
+                results.append(step(*own))
+        with scope.overriding(context=self._context, device=None, records=()):
+            apply(averaged(replicas))
+        return results
+
+    def _variable(
+        self, value: Operand, *, device: None = None, shared_name: str | None = None, container: str = ""
+    ) -> Variable:
+        with scope.overriding(context=self._context, records=()):
+            return MirroredVariable._on(self._devices, value, shared_name, container)
+
+    def _own(self, argument: Any, index: int, depth: int = 0) -> Any:
+        """The argument for one replica. A container with no per-replica list in it stays the caller's own object."""
+        if isinstance(argument, PerReplica):
+            if len(argument) != len(self._devices):
+                raise InvalidArgumentError(
+                    f"an argument has {len(argument)} parts for {len(self._devices)} replicas. Cut it with split"
+                )
+            return argument[index]
+        if not isinstance(argument, list | tuple | dict):
+            return argument
+        tree._check_depth(depth)
+        branches = list(argument.values() if isinstance(argument, dict) else argument)
+        own = [self._own(branch, index, depth + 1) for branch in branches]
+        if all(new is old for new, old in zip(own, branches, strict=True)):
+            return argument
+        if isinstance(argument, dict):
+            result = argument.copy()
+            result.update(zip(argument, own, strict=True))
+            return result
+        return type(argument)(*own) if hasattr(argument, "_fields") else type(argument)(own)
+
+    def __repr__(self) -> str:
+        return f"<farhand.MirroredStrategy: {', '.join(map(str, self._devices))}>"
+
+
+def _rows(x: Any, cut: slice, device: Device) -> Tensor:
+    if not isinstance(x, Tensor):
+        return dispatch.adopt(x[cut], device=device)
+    with scope.overriding(device=x.device):
+        return x[cut].to_device(device)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
