@@ -125,6 +125,19 @@ def test_stale_variables_come_back_with_their_names(cluster, cluster_ctx, tmp_pa
         own.numpy()
 
 
+def test_every_copy_of_a_mirrored_variable_is_restored(cluster, tmp_path):
+    strategy = fh.distribute.MirroredStrategy([TASK_0, TASK_1])
+    with strategy.scope():
+        mirrored = fh.Variable(1.0)
+    save(tmp_path, mirrored)
+    mirrored.assign(5.0)
+    cluster.restart(TASK_0)
+    with strategy.scope():
+        assert restore(tmp_path, mirrored) is mirrored
+    strategy.run(lambda: mirrored.assign_add(1.0))
+    assert fh.fetch(strategy.run(mirrored.read)) == [2, 2]
+
+
 def test_a_task_lost_before_or_during_a_restore_changes_nothing(cluster, tmp_path, monkeypatch):
     state = [fh.Variable(1, device=task) for task in (TASK_0, TASK_1, TASK_2)]
     save(tmp_path, state)
