@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
-from farhand.client import copies, dispatch, display, reading, scope
+from farhand.client import copies, dispatch, display, html, reading, scope
 from farhand.client.methods import Methods
 from farhand.client.value import Symbol, Value
 from farhand.client.waiting import deadline_in
@@ -145,6 +145,9 @@ class Array(Methods):
 
     def __repr__(self) -> str:
         return display.describe(self)
+
+    def _repr_html_(self) -> str:
+        return html.of_array(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} is a handle and cannot be pickled; pickle its .numpy() instead")

@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from farhand.client import local, reading, scope
+from farhand.client import html, local, reading, scope
 from farhand.client.membership import Membership
 from farhand.client.placement import POLICIES
+from farhand.client.profile import Profile
 from farhand.client.session import LOST, Session
 from farhand.client.signatures import MAX_ATTRIBUTE_BYTES
 from farhand.client.value import CLIENT, Place, next_id
@@ -195,6 +196,13 @@ class Context:
         inside.owner.reset(names)
         self._answers(inside.sessions, "reset", names)
 
+    def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """A `with` block that writes one timeline of the client and all tasks to `path`, for Perfetto or Chrome.
+
+        Its end waits for the work that was issued in it. A lost task or an exception still gives a file.
+        """
+        return Profile(self._inside, path)
+
     def as_current(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this context is the current one, for this thread or asyncio task alone."""
         self._inside.check_open()
@@ -219,6 +227,9 @@ class Context:
     def __repr__(self) -> str:
         state = "closed" if self._inside.closed else ", ".join(self._inside.links) or "no tasks"
         return f"<farhand.Context: {state}>"
+
+    def _repr_html_(self) -> str:
+        return html.of_context(self._inside)
 
     def _answers(self, sessions: Iterable[Session], query: str, *arguments: Any) -> list[Any]:
         futures = self._inside.ask_all(sessions, query, *arguments)

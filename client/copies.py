@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from farhand.client import dispatch, local, signatures
+from farhand.client import dispatch, local, signatures, timeline
 from farhand.client.sender import Payload
 from farhand.client.session import LOST, MAX_QUEUED_BYTES, Session
 from farhand.client.value import Place, Role, Value
@@ -122,6 +122,8 @@ def _upload(value: Value, place: Place, session: Session, site: int) -> Value:
     else:
         session.bytes_issued = mark = session.bytes_issued + data.nbytes
         session.context.counters.bytes_sent += data.nbytes
+        if timeline.recording:
+            timeline.note("send", "upload", timeline.now(), site, copy.id, data.nbytes)
         if data.nbytes <= wire.INLINE_BYTES:
             session.add(wire.PUT, (site, copy.id, data), Payload(data, mark))
         else:

@@ -21,10 +21,26 @@ _MOST = 10_000
 
 
 def describe(array: Array) -> str:
-    kind = "Variable" if hasattr(array, "assign_add") else "Tensor"
+    kind = kind_of(array)
+    shown = preview(array, f"{kind}(", _WAIT)
+    shape, dtype = shape_and_dtype(array)
+    return f"{kind}({shown}, shape={shape}, dtype={dtype}, device={array._anchor().place.name!r})"
+
+
+def kind_of(array: Array) -> str:
+    return "Variable" if hasattr(array, "assign_add") else "Tensor"
+
+
+def shape_and_dtype(array: Array) -> tuple[object, object]:
+    anchor = array._anchor()
+    return (anchor.meta.shape, anchor.meta.dtype) if anchor.meta else ("?", anchor.dtype or "?")
+
+
+def preview(array: Array, prefix: str, wait: float) -> str:
+    """The elements, or a word for why they cannot be shown."""
     try:
         with scope.overriding(records=(), trace=None, holder=None):
-            shown = "<traced>" if array._is_traced() else _shown(array, f"{kind}(")
+            shown = "<traced>" if array._is_traced() else _shown(array, prefix, wait)
     except StaleHandleError:
         shown = "<stale>"
     except UnavailableError:
@@ -33,13 +49,11 @@ def describe(array: Array) -> str:
         shown = "<pending>"
     except Error as error:
         shown = f"<failed: {type(error).__name__}>"
-    anchor = array._anchor()
-    shape, dtype = (anchor.meta.shape, anchor.meta.dtype) if anchor.meta else ("?", anchor.dtype or "?")
-    return f"{kind}({shown}, shape={shape}, dtype={dtype}, device={anchor.place.name!r})"
+    return shown
 
 
-def _shown(array: Array, prefix: str) -> str:
-    deadline, anchor = time.monotonic() + _WAIT, array._anchor()
+def _shown(array: Array, prefix: str, wait: float) -> str:
+    deadline, anchor = time.monotonic() + wait, array._anchor()
     if (session := anchor.place.session) is not None and session.queue.qsize() >= session.room - 100:
         return (
             "<closed>"

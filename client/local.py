@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.client import timeline
 from farhand.client.roster import Roster
 from farhand.client.signatures import Signature
 from farhand.client.value import CLIENT, Place, Value
@@ -78,6 +79,7 @@ def run(
     failure = next((argument for argument in arguments if isinstance(argument, Failure)), None)
     results: Sequence[Any] = ()
     if failure is None:
+        began = timeline.now() if timeline.recording else 0
         try:
             with np.errstate(all="ignore"):
                 if op.in_place and not donated and place.kind == CPU:
@@ -87,6 +89,8 @@ def run(
             counters.ops_run += 1
         except Exception as error:
             failure = Failure.of(error, place.task, op.name, site)
+        if began:
+            timeline.note("op", op.name, began, site)
     if failure is not None:
         results = [failure] * len(signature.results)
         if op.updates and isinstance(arguments[0], Handle):

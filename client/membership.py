@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import grpc
 
 from farhand.client.link import Link
+from farhand.client.profile import Profile
 from farhand.client.roster import Roster
 from farhand.client.session import LOST, Session
 from farhand.client.topology import Topology
@@ -71,6 +72,7 @@ class Membership:
         self.links: dict[str, Link] = {}
         self.topology, self.view = Topology(client, [], {}), View()
         self.closed = ""
+        self.profile: Profile | None = None
         self.unflushed: set[Session] = set()  # Those with a send that some later wait may depend on.
         self.downloads: Roster[Future] = Roster()  # Copies to the client, which `sync` waits for.
         self.in_doubt: deque[Session] = deque()  # Those that ended with variable updates unconfirmed.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from farhand.client import local, scope, sites
+from farhand.client import local, scope, sites, timeline
 from farhand.client.session import LOST
 from farhand.client.value import Symbol, Value
 from farhand.client.waiting import Future, wait_for
@@ -63,6 +63,10 @@ def ask(code: int, values: Sequence[Value], deadline: float | None, *, quietly: 
             session.context.flush()
             session.flush()
         wait_for(futures, deadline, is_failure)
+        if timeline.recording and code == wire.FETCH:
+            for _, number, future in asked:
+                if future.done and not is_failure(future.answer):
+                    timeline.note("receive", "fetch", timeline.now(), sites.here(), number, future.answer.nbytes)
     finally:
         for session, number, future in asked:
             if not future.done:

@@ -65,6 +65,8 @@ class Session:
     def opened(self, identity: Identity) -> None:
         self.identity = identity
         self.places = [Place(Device(f"{self.task}/device:{name}"), self) for name in identity.devices]
+        if (profile := self.context.profile) is not None:
+            profile.include(self)
 
     def set_up(self, up: bool) -> None:
         self.up, self.room = up, MAX_QUEUED if up else 0

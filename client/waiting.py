@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from farhand.client import sites, timeline
 from farhand.protos.errors import DeadlineExceededError, InvalidArgumentError
 
 _SLICE = 0.25  # A signal that lands on another thread is noticed only when the main thread wakes.
@@ -47,6 +48,7 @@ class Signal:
 def wait_on(signals: Sequence[Signal], ready: Callable[[], object], deadline: float | None) -> bool:
     """Whether `ready()` came true before the deadline."""
     bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+    began = 0
     try:
         for signal in signals:
             signal.bells.add(bell)
@@ -54,6 +56,8 @@ def wait_on(signals: Sequence[Signal], ready: Callable[[], object], deadline: fl
             remaining = _SLICE if deadline is None else min(_SLICE, deadline - time.monotonic())
             if remaining <= 0:
                 return False
+            if timeline.recording and not began:
+                began = timeline.now()
             try:
                 bell.get(True, remaining)
                 while not bell.empty():
@@ -64,6 +68,9 @@ def wait_on(signals: Sequence[Signal], ready: Callable[[], object], deadline: fl
     finally:
         for signal in signals:
             signal.bells.discard(bell)
+        if began:
+            tasks = sorted({signal.task for signal in signals if isinstance(signal, Future) and signal.task})
+            timeline.note("wait", f"wait for {', '.join(tasks)}" if tasks else "wait", began, sites.here())
 
 
 class Future(Signal):

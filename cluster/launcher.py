@@ -60,6 +60,10 @@ class WorkerProcess:
             return None
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
 
+    @property
+    def state(self) -> str:
+        return self.exit_status() or ("paused" if self._paused else "running")
+
     def wait_until_ready(self) -> None:
         """Raises the worker's own error if it could not start."""
         with self._report:

@@ -18,6 +18,7 @@ from farhand.cluster.credentials import Credentials, CredentialsPath
 from farhand.cluster.description import find_task
 from farhand.cluster.device import Device, parse_task, task_name
 from farhand.cluster.launcher import Launcher, WorkerProcess, stop
+from farhand.cluster.markup import table
 from farhand.cluster.sizes import parse_size
 from farhand.cluster.spec import ClusterSpec, located, parse_job
 from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError
@@ -167,6 +168,11 @@ class LocalCluster:
 
     def __repr__(self) -> str:
         return f"<LocalCluster {self.spec.to_dict()}{', closed' if self._closed else ''}>"
+
+    def _repr_html_(self) -> str:
+        rows = [(task, worker.address, worker.pid, worker.state) for task, worker in sorted(self._workers.items())]
+        title = f"farhand.LocalCluster{' (closed)' if self._closed else ''}"
+        return table(title, ("Task", "Address", "Process", "State"), rows)
 
     def _access_with(self, token: str | None, credentials: CredentialsPath | None) -> Access:
         """What a context shows: the arguments, or else what the workers were given, whatever the environment says."""

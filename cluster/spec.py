@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from farhand.cluster.address import canonical_host, join_address, split_address
-from farhand.cluster.device import JOB_NAME
+from farhand.cluster.device import JOB_NAME, task_name
+from farhand.cluster.markup import table
 from farhand.protos import ClusterDef, JobDef, ServerDef
 from farhand.protos.errors import InvalidArgumentError
 
@@ -42,7 +43,7 @@ class ClusterSpec:
 
     @classmethod
     def from_env(cls) -> ClusterSpec:
-        """Reads the TF_CONFIG environment variable."""
+        """Reads the TF_CONFIG environment variable, or else the Slurm allocation that this process runs in."""
         from farhand.cluster.description import describe  # It imports this module.
 
         return describe(None, with_token=False).spec
@@ -82,6 +83,10 @@ class ClusterSpec:
 
     def __repr__(self) -> str:
         return f"ClusterSpec({self._jobs})"
+
+    def _repr_html_(self) -> str:
+        rows = [(task_name(job, index), at) for job, tasks in self._jobs.items() for index, at in tasks.items()]
+        return table("farhand.ClusterSpec", ("Task", "Address"), rows)
 
 
 @contextlib.contextmanager

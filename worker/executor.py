@@ -155,6 +155,11 @@ class Executor:
         for index in range(len(batch) - operator.length_hint(self._cursor), len(batch) - 1, 2):
             yield batch[index], batch[index + 1]
 
+    def running_site(self) -> int:
+        """The site of the op that is running."""
+        site: int = self._batch[len(self._batch) - operator.length_hint(self._cursor) - 1][0]
+        return site
+
     def look_up(self, handle: int) -> Any:
         """The value, or the failure that stands in for it."""
         if handle in self.table:

@@ -19,7 +19,7 @@ class Program:
 
     def __init__(self, code: bytes, outer: Executor) -> None:
         calls, self._batch, self._arrays, self._numbers, self._outputs = encoding.unpack(code)
-        self._inner = inner = Executor(outer.task)
+        self.inner = inner = Executor(outer.task)
         inner.owner, inner.counters, inner.handlers = outer.owner, outer.counters, {}
         for slot, (*definition, reuses) in enumerate(calls):
             inner.steps[slot] = step = Step(definition, outer.owner)
@@ -28,7 +28,7 @@ class Program:
         self.quick = all(call[4] for call in calls) and sum(code >= 0 for code in self._batch[::2]) <= _QUICK_OPS
 
     def run(self, outer: Executor, arrays: Sequence[int], numbers: Sequence[Any], outputs: Sequence[int]) -> None:
-        inner = self._inner
+        inner = self.inner
         inner.skipping, outer.inner = False, inner
         if outer.skipping:  # Read after `inner` is in sight, so that a cancel reaches it one way or the other.
             inner.skipping = True

@@ -17,6 +17,7 @@ from farhand.protos.errors import CancelledError, Error, Failure
 from farhand.protos.worker_pb2 import Report
 from farhand.worker.executor import Executor, cancelled
 from farhand.worker.inbox import Inbox
+from farhand.worker.profile import Profiler
 from farhand.worker.programs import Program
 from farhand.worker.task import Task
 from farhand.worker.threads import show_name
@@ -46,6 +47,7 @@ class Runner:
         self._queries: dict[str, Callable[..., Any]] = {
             "sync": executor.owner.first_unseen,
             "reset": executor.owner.reset,
+            **Profiler(self).queries,
             **queries,
         }
         self._batches: queue.SimpleQueue[tuple[bool, Any] | None] = queue.SimpleQueue()
