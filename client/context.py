@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from farhand.client import html, local, reading, scope
+from farhand.client.link import Link
 from farhand.client.membership import Membership
 from farhand.client.placement import POLICIES
 from farhand.client.profile import Profile
@@ -174,12 +175,20 @@ class Context:
         if link is None:
             ops, counters = local.counters.ops_run - self._ops_before, inside.counters
             return Stats(*local.usage(), ops, counters.bytes_sent, counters.bytes_received)
-        if not link.session.up:
-            link.revive()
-        # What the task has pinned for others is freed once they have received it.
-        receivers = [session for session in link.session.receivers if session.up and session.has_work]
-        wait_for([*self._inside.ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
-        return Stats(**self._answers([link.session], "stats")[0])
+        return Stats(**self._settled_answer(link, "stats"))
+
+    def read_metric(self, name: str, task: str | Device, **labels: object) -> float:
+        """A worker's metric after this context's queued work, summed over the labels that are left out."""
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f'a metric is named by a string, such as "farhand_ops_total", not {name!r}')
+        if (link := self._inside.link(task)) is None:
+            raise InvalidArgumentError(f"{task} is the client, and only workers have metrics. Use ctx.stats()")
+        question = name, tuple((label, str(value)) for label, value in labels.items())
+        if len(encoding.pack(question)) > MAX_ATTRIBUTE_BYTES:
+            raise ResourceExhaustedError(
+                f"the metric's name and labels pass the limit of {MAX_ATTRIBUTE_BYTES:,} bytes"
+            )
+        return float(self._settled_answer(link, "metric", *question))
 
     def reset(self, containers: str | Iterable[str] | None = None) -> None:
         """Destroys the shared variables, and this context's own, in these containers on every task."""
@@ -230,6 +239,15 @@ class Context:
 
     def _repr_html_(self) -> str:
         return html.of_context(self._inside)
+
+    def _settled_answer(self, link: Link, query: str, *arguments: Any) -> Any:
+        inside = self._inside
+        if not link.session.up:
+            link.revive()
+        # What the task has pinned for others is freed once they have received it.
+        receivers = [session for session in link.session.receivers if session.up and session.has_work]
+        wait_for([*inside.ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
+        return self._answers([link.session], query, *arguments)[0]
 
     def _answers(self, sessions: Iterable[Session], query: str, *arguments: Any) -> list[Any]:
         futures = self._inside.ask_all(sessions, query, *arguments)

@@ -18,8 +18,9 @@ from farhand.ops.devices import CPU, Resident
 from farhand.protos import encoding
 from farhand.protos.errors import Failure
 from farhand.worker import memory
+from farhand.worker.counters import Counters
 from farhand.worker.executor import bind, settle
-from farhand.worker.task import Counters, Task
+from farhand.worker.task import Task
 from farhand.worker.variables import Handle, Owner
 
 TASK = Task(CLIENT.task, allow_code=True, is_client=True)
@@ -86,7 +87,7 @@ def run(
                     arguments[0] = arguments[0].copy()
                 result = bind(op, call.attrs, owner, call.nbytes, place.kind)(*arguments)
             results = [result] if signature.single else result or ()
-            counters.ops_run += 1
+            counters.tally(op.name).ran += 1
         except Exception as error:
             failure = Failure.of(error, place.task, op.name, site)
         if began:

@@ -22,7 +22,7 @@ from farhand.cluster.description import Description
 from farhand.cluster.device import Device, parse_task, task_name
 from farhand.protos import errors, wire
 from farhand.protos.worker_pb2 import Peer, View
-from farhand.worker.task import Counters
+from farhand.worker.counters import Counters
 from farhand.worker.variables import Owner
 
 _log = logging.getLogger("farhand.client")

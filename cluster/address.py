@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import numbers
 import re
 
 from farhand.protos.errors import InvalidArgumentError
@@ -65,3 +66,10 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def checked_port(port: object) -> int:
+    """A port to listen on, where 0 stands for any free one."""
+    if isinstance(port, bool) or not isinstance(port, numbers.Integral) or not 0 <= int(port) <= 65535:
+        raise InvalidArgumentError(f"{port!r} is not a port. Give a number from 1 to 65535, or 0 for any free one.")
+    return int(port)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import numbers
 import os
 import secrets
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from farhand.cluster.access import Access
+from farhand.cluster.address import checked_port
 from farhand.cluster.cores import fair_share, parse_cpus
 from farhand.cluster.credentials import Credentials, CredentialsPath
 from farhand.cluster.description import find_task
@@ -32,6 +34,8 @@ _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
     "data_dirs": lambda folders: [f"--data-dir={_folder(name)}" for name in _names(folders)],
     "plugins": lambda plugins: [f"--plugin={name}" for name in _names(plugins)],
     "memory_limit": lambda size: ["--memory-limit", str(parse_size(size))],
+    "metrics_port": lambda port: ["--metrics-port", str(checked_port(port))],
+    "log_level": lambda level: ["--log-level", _log_level(level)],
     "threads": lambda count: ["--threads", str(_count(count, least=1))],
 }
 
@@ -44,7 +48,8 @@ class LocalCluster:
 
     Each method returns once it has taken effect, and any thread may call it. The workers run until `close`, or until
     this process ends. The options are `threads` (by default, an equal share of the cores), `cpus` (which the workers
-    share), `memory_limit`, `data_dirs`, `plugins` and `allow_code` (on by default).
+    share), `memory_limit`, `data_dirs`, `plugins`, `allow_code` (on by default), `log_level` and `metrics_port`
+    (the first task's, with the next ports for the others).
     With `credentials`, a file from `farhand keygen`, all traffic goes over mutual TLS.
     """
 
@@ -55,6 +60,8 @@ class LocalCluster:
     ) -> None:
         self._next_index = _read_counts(jobs)
         self._options = _read_options({"allow_code": True, **worker_options})
+        self._metrics_ports: dict[str, int] = {}
+        self._metrics_offsets = itertools.count()
         self._token = secrets.token_hex(32)
         self._access = Access(self._token, Credentials.resolve(credentials))
         self._owner = os.getpid()
@@ -66,7 +73,7 @@ class LocalCluster:
         self._launcher = Launcher(self._access)
         atexit.register(self.close)
         try:
-            self._workers = self._launcher.start(dict.fromkeys(tasks, self._arguments(_ANY_PORT, len(tasks))))
+            self._workers = self._launcher.start({task: self._arguments(task, _ANY_PORT, len(tasks)) for task in tasks})
         except BaseException:
             self.close()
             raise
@@ -220,15 +227,20 @@ class LocalCluster:
         with located(str(task)):
             return workers.get(task_name(job, index)) or workers[find_task(_spec_of(workers), job, index)]
 
-    def _arguments(self, address: str, workers: int) -> list[str]:
+    def _arguments(self, task: str, address: str, workers: int) -> list[str]:
         options = dict(self._options)
         cpus = [int(cpu) for cpu in options["cpus"][1].split(",")] if "cpus" in options else None
         if share := fair_share(workers, cpus):
             options.setdefault("threads", _OPTIONS["threads"](share))
+        if "metrics_port" in options and (first := int(options["metrics_port"][1])):
+            if address == _ANY_PORT:  # A replacement starts while the old process still holds its ports.
+                self._metrics_ports[task] = first + next(self._metrics_offsets)
+            with located(f"metrics_port of {task}"):
+                options["metrics_port"] = _OPTIONS["metrics_port"](self._metrics_ports[task])
         return ["--bind", address, *(word for words in options.values() for word in words)]
 
     def _start(self, task: str, address: str) -> WorkerProcess:
-        return self._launcher.start({task: self._arguments(address, len({*self._workers, task}))})[task]
+        return self._launcher.start({task: self._arguments(task, address, len({*self._workers, task}))})[task]
 
     def _start_on_new_port(self, task: str) -> None:
         # A killed task's port looks free to the system, but it is still that task's.
@@ -257,6 +269,12 @@ def _cpu_list(cpus: object) -> str:
         return ",".join(map(str, parse_cpus(cpus)))
     except ValueError as error:
         raise InvalidArgumentError(f"{error}.") from None
+
+
+def _log_level(level: object) -> str:
+    if not isinstance(level, str) or level.lower() not in ("debug", "info", "warning", "error"):
+        raise InvalidArgumentError(f"{level!r} is not a level. Use 'debug', 'info', 'warning' or 'error'.")
+    return level.lower()
 
 
 def _folder(name: str) -> str:

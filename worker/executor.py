@@ -16,7 +16,8 @@ from farhand.ops.devices import ACCELERATORS, CPU, Accelerator, move, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Failure, NotFoundError
 from farhand.worker import variables
-from farhand.worker.task import Counters, Task
+from farhand.worker.counters import Counters
+from farhand.worker.task import Task
 from farhand.worker.variables import Handle, Owner
 
 _GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY = range(5)
@@ -71,11 +72,12 @@ def _bind_to(device: Accelerator, op: Op, attrs: dict[str, Any], owner: Owner) -
 class Step:
     """A call that the client has defined: an op with its attributes, ready to run."""
 
-    __slots__ = ("form", "name", "op", "run", "scalars", "takes_over", "writes")
+    __slots__ = ("form", "name", "op", "run", "scalars", "takes_over", "tally", "writes")
 
-    def __init__(self, definition: Sequence[Any], owner: Owner) -> None:
+    def __init__(self, definition: Sequence[Any], owner: Owner, counters: Counters) -> None:
         self.name, attrs, self.scalars, nbytes, _, device = definition
         self.op = op = REGISTRY.get(self.name)
+        self.tally = counters.tally("unknown" if op is None else self.name)  # Made-up names must not pile up.
         self.form, self.writes = _GENERAL, False
         self.takes_over = False  # Whether `run` gets the operands as one list, so that it can tell who else holds them.
         if op is None:
@@ -111,7 +113,7 @@ class Executor:
     def run(self, batch: Sequence[Any]) -> None:
         """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
         # The hot path: plain and repetitive, because each call or lookup here is paid per op.
-        table, steps, ndarray, ran = self.table, self.steps, np.ndarray, 0
+        table, steps, ndarray = self.table, self.steps, np.ndarray
         self._batch = batch
         self._cursor = cursor = iter(batch)
         for code, item in zip(cursor, cursor, strict=True):
@@ -119,8 +121,6 @@ class Executor:
                 if table.pop(item, None) is None:
                     self._free(item)
             elif code < 0:
-                self.counters.ops_run += ran
-                ran = 0
                 self.handlers[code](item)
             else:
                 step = steps[code]
@@ -138,7 +138,7 @@ class Executor:
                         result = step.run(item[2], table[item[3]])
                     else:
                         result = self._run_general(step, item)
-                    ran += 1
+                    step.tally.ran += 1
                     if type(result) is ndarray and type(item[1]) is int:
                         table[item[1]] = result
                     else:
@@ -146,7 +146,6 @@ class Executor:
                 except BaseException as error:  # A kernel's SystemExit is its own failure too.
                     self._fail(step, item, error)
                 result = None  # Or the array would not be held alone.
-        self.counters.ops_run += ran
         self._batch = ()
 
     def upcoming(self) -> Iterator[tuple[int, Any]]:
@@ -177,7 +176,7 @@ class Executor:
         slot, *definition = item
         if not 0 <= slot < wire.CALL_SLOTS:
             raise ValueError(f"call slot {slot} is out of range")
-        self.steps[slot] = Step(definition, self.owner)
+        self.steps[slot] = Step(definition, self.owner, self.counters)
         (self.quick.add if definition[4] else self.quick.discard)(slot)
 
     def _free(self, handle: int) -> None:
@@ -204,6 +203,7 @@ class Executor:
             operands[0] = self.task.memory.writable(operands)
             return step.run(*operands)
         except Exception as error:
+            step.tally.failed += 1
             return Failure.of(error, self.task.name, step.name, item[0])  # The inputs may be gone from the table.
 
     def _store(self, outputs: int | tuple[int, ...], result: Any) -> None:
@@ -220,6 +220,7 @@ class Executor:
         if failure is None:
             origin = ("", 0) if isinstance(error, CancelledError) else (step.name, site)
             failure = Failure.of(error, self.task.name, *origin)
+            step.tally.failed += not isinstance(error, CancelledError)
         if step.op is not None and step.op.updates and inputs and isinstance(inputs[0], Handle):
             inputs[0].fail(failure)
         for handle in (outputs,) if isinstance(outputs, int) else outputs:

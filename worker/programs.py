@@ -22,7 +22,7 @@ class Program:
         self.inner = inner = Executor(outer.task)
         inner.owner, inner.counters, inner.handlers = outer.owner, outer.counters, {}
         for slot, (*definition, reuses) in enumerate(calls):
-            inner.steps[slot] = step = Step(definition, outer.owner)
+            inner.steps[slot] = step = Step(definition, outer.owner, outer.counters)
             if reuses is not None and isinstance(ufunc := getattr(np, step.name, None), np.ufunc):
                 step.run, step.form, step.takes_over = _reusing(ufunc, step.run, reuses), 0, True
         self.quick = all(call[4] for call in calls) and sum(code >= 0 for code in self._batch[::2]) <= _QUICK_OPS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -54,6 +55,7 @@ class Runner:
         self._answers: list[Any] = []
         self._answer_bytes = 0
         self.inline = False
+        self._batch_seconds = 0.0  # Spent so far on a batch that runs in slices.
         self._upload: tuple[int, encoding.Assembly] | None = None
         self._lock = threading.Lock()  # Guards the three fields below, and `executor.skipping`, which they decide.
         self._cancels = self._resumes = 0
@@ -86,7 +88,7 @@ class Runner:
         """For the event loop, while the thread has nothing to do. `finished` says that they end a batch."""
         self.inline = True
         try:
-            self.executor.run(instructions)
+            self._execute(instructions, finished)
             self.done += finished
             if finished or self._answers:
                 self._outside.report(*self._progress())
@@ -144,8 +146,16 @@ class Runner:
         elif self._upload is not None:
             raise ValueError("an upload ended with fewer bytes than its shape holds")
         else:
-            self.executor.run(encoding.unpack(body) if type(body) is memoryview else body)
+            self._execute(encoding.unpack(body) if type(body) is memoryview else body, True)
         return True
+
+    def _execute(self, instructions: Sequence[Any], finished: bool) -> None:
+        began = time.perf_counter()
+        self.executor.run(instructions)
+        self._batch_seconds += time.perf_counter() - began
+        if finished:
+            self.executor.counters.count_batch(self._batch_seconds)
+            self._batch_seconds = 0.0
 
     def _progress(self) -> tuple[bytes, Report]:
         answers = encoding.pack(self._answers) if self._answers else b""

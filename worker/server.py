@@ -4,35 +4,50 @@ from __future__ import annotations
 
 import atexit
 import errno
+import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import grpc
 
 from farhand.cluster.access import Access
-from farhand.cluster.address import is_loopback, split_address
+from farhand.cluster.address import checked_port, is_loopback, split_address
 from farhand.cluster.channels import SERVER_OPTIONS
 from farhand.cluster.credentials import CredentialsPath
 from farhand.cluster.description import Description, describe
 from farhand.cluster.sizes import parse_size
+from farhand.cluster.spec import located
 from farhand.ops.devices import ACCELERATORS, CPU
 from farhand.ops.plugins import load_plugin
 from farhand.protos import errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Identity
 from farhand.worker import files as files  # Importing it registers its ops.
+from farhand.worker import reflection
 from farhand.worker.folders import Folders
+from farhand.worker.health import Health
 from farhand.worker.loop import LOOP
 from farhand.worker.memory import Memory
 from farhand.worker.service import Service
 from farhand.worker.task import Task
 from farhand.worker.threads import Limits
 
+if TYPE_CHECKING:
+    from farhand.worker.metrics import Exporter
+
+_log = logging.getLogger("farhand.worker")
 _OP_GRACE = 0.5  # How long `stop` waits for a running op. Its thread is then left to finish alone.
+
+
+class _Serving(NamedTuple):
+    server: grpc.aio.Server
+    service: Service
+    health: Health
+    exporter: Exporter | None
 
 
 class Server:
@@ -45,7 +60,8 @@ class Server:
     `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. `allow_code` lets
     clients use `fh.call`, and `plugins` are loaded into this process. `data_dirs` are the folders that
     `fh.load`, `fh.save` and `fh.glob` may use. `threads` sizes the BLAS pool and `cpus` (`[0, 1]` or `"0-3,8"`) sets
-    the CPU affinity, both for this whole process, until `stop`.
+    the CPU affinity, both for this whole process, until `stop`. `metrics_port` serves Prometheus metrics on the same
+    host, over plain HTTP and with no token; 0 picks a free port.
     """
 
     def __init__(
@@ -62,6 +78,7 @@ class Server:
         data_dirs: Iterable[str | os.PathLike[str]] = (),
         threads: int | None = None,
         cpus: Iterable[int] | str | None = None,
+        metrics_port: int | None = None,
     ) -> None:
         description = server_def if isinstance(server_def, Description) else describe(server_def)
         name = description.own_task
@@ -85,12 +102,14 @@ class Server:
                 f"{name} would run the code of anyone who can reach it. --allow-code needs a token or credentials"
             )
         self._allow_code = allow_code
+        with located("metrics_port"):
+            self._metrics_port = None if metrics_port is None else checked_port(metrics_port)
         self._folders = Folders([data_dirs] if isinstance(data_dirs, str | os.PathLike) else data_dirs)
         self._limits = Limits(threads, cpus)
         for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
             load_plugin(plugin)
         self._lock = threading.RLock()  # Guards `_serving`.
-        self._serving: tuple[grpc.aio.Server, Service] | None = None
+        self._serving: _Serving | None = None
         self._stopped = threading.Event()
         self._pid = os.getpid()
 
@@ -98,6 +117,12 @@ class Server:
     def address(self) -> str:
         """The host and port that it binds."""
         return f"[{self._host}]:{self._port}" if ":" in self._host else f"{self._host}:{self._port}"
+
+    @property
+    def metrics_address(self) -> str | None:
+        """The host and port of its metrics, while it serves them."""
+        serving = self._serving
+        return serving.exporter.address if serving and serving.exporter else None
 
     def start(self) -> Self:
         """Returns once it serves. After `stop`, it starts again as a new incarnation that holds nothing."""
@@ -114,20 +139,34 @@ class Server:
                     raise
                 self._stopped.clear()
                 atexit.register(self.stop)
+                _log.info("%s: serving at %s", self._name, self.address)
+                if self.metrics_address:
+                    _log.info("%s: metrics are at http://%s/metrics", self._name, self.metrics_address)
         return self
 
-    def stop(self) -> None:
-        """Frees the port and all that the task holds."""
+    def stop(self, *, drain: float = 0) -> None:
+        """Frees the port and all that the task holds.
+
+        First, for up to `drain` seconds, it serves only the contexts that are open, and reports that it is not serving.
+        """
+        if isinstance(drain, bool) or not isinstance(drain, int | float) or not drain >= 0:
+            raise errors.InvalidArgumentError(f"drain must be a number of seconds from 0 up, not {drain!r}")
         if os.getpid() != self._pid:
             return
         with self._lock:
+            if self._serving is not None:
+                _log.info("%s: draining for up to %g s", self._name, drain)
+                LOOP.run(self._serving.health.drain(drain))
             serving, self._serving = self._serving, None
             if serving is not None:
                 atexit.unregister(self.stop)
-                threads = LOOP.run(_shut_down(*serving))
+                threads = LOOP.run(_shut_down(serving.server, serving.service))
+                _log.info("%s: stopped", self._name)
                 deadline = time.monotonic() + _OP_GRACE
                 for thread in threads:
                     thread.join(max(0, deadline - time.monotonic()))
+                if serving.exporter is not None:
+                    serving.exporter.close()
                 del serving
                 self._limits.lift()
                 LOOP.release()
@@ -170,7 +209,7 @@ class Server:
         problem = f"cannot listen on {self.address}: port {self._port} is already in use"
         return errors.AlreadyExistsError(f"{problem}. Stop what holds it, or choose another port", task=self._name)
 
-    async def _serve(self) -> tuple[grpc.aio.Server, Service]:
+    async def _serve(self) -> _Serving:
         identity = Identity(
             protocol=wire.PROTOCOL_VERSION,
             version=VERSION,
@@ -181,7 +220,9 @@ class Server:
         )
         task = Task(self._name, Memory(self._limit), self._allow_code, data_dirs=self._folders)
         service = Service(task, identity, self._access)
-        server = grpc.aio.server(handlers=[_Gate(self._access), service.handler()], options=SERVER_OPTIONS)
+        health = Health(service)
+        handlers = [_Gate(self._access), service.handler(), *health.handlers(), *reflection.handlers()]
+        server = grpc.aio.server(handlers=handlers, options=SERVER_OPTIONS)
         try:
             if (credentials := self._access.credentials) is None:
                 self._port = server.add_insecure_port(self.address)
@@ -190,7 +231,17 @@ class Server:
         except RuntimeError:
             raise self._taken() from None
         await server.start()
-        return server, service
+        exporter = None
+        if self._metrics_port is not None:
+            try:
+                from farhand.worker.metrics import Exporter
+
+                exporter = Exporter(service.metrics(), self._host, self._metrics_port)
+            except BaseException:
+                await _shut_down(server, service)
+                raise
+            health.metrics_address = exporter.address
+        return _Serving(server, service, health, exporter)
 
 
 class _Gate(grpc.GenericRpcHandler):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import itertools
 import logging
 import math
 import threading
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -17,35 +16,57 @@ from google.protobuf.message import DecodeError
 from farhand.cluster.access import Access
 from farhand.cluster.channels import SERVICE, Dialer
 from farhand.protos import encoding, wire
-from farhand.protos.errors import Failure
+from farhand.protos.errors import Error, Failure, InternalError
 from farhand.protos.worker_pb2 import Command, Identity, Open, Parcel, PullRequest, Report, Welcome
 from farhand.worker import leases, memory
+from farhand.worker.counters import Counters, Figures
 from farhand.worker.leases import Verdict
 from farhand.worker.programs import Program
 from farhand.worker.session import Session, Writer
-from farhand.worker.task import Counters, Task
+from farhand.worker.task import Task
 from farhand.worker.user_code import Stored
 from farhand.worker.variables import Handle
+
+if TYPE_CHECKING:
+    from farhand.worker.metrics import Metrics
 
 _log = logging.getLogger("farhand.worker")
 Method = Callable[[Any, Any], Awaitable[Any]]
 
 
+def guarded(method: Method) -> Method:
+    async def answer(request: Any, context: Any) -> Any:
+        try:
+            return await method(request, context)
+        except (DecodeError, ValueError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed request: {error}"[:500])
+        except grpc.aio.InternalError:
+            return b""  # A write found that the caller has gone.
+
+    return answer
+
+
 class Service:
     def __init__(self, task: Task, identity: Identity, access: Access) -> None:
-        self._task, self._identity, self._access = task, identity, access
+        self._task, self.identity, self._access = task, identity, access
         self._leases = leases.Leases()
-        self._lock = threading.Lock()  # Runners read the two fields below for `stats`.
+        self._lock = threading.Lock()  # Other threads read the two fields below for `figures`.
         self._sessions: dict[bytes, Session] = {}
         self._past = Counters()
         self._ending: list[threading.Thread] = []
+        self._reconnects = 0
+        self.draining = False
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._sessions)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "Hello": grpc.unary_unary_rpc_method_handler(self._guarded(self._hello)),
-            "Session": grpc.stream_stream_rpc_method_handler(self._guarded(self._session)),
-            "Push": grpc.stream_unary_rpc_method_handler(self._guarded(self._push)),
-            "Pull": grpc.unary_stream_rpc_method_handler(self._guarded(self._pull)),
+            "Hello": grpc.unary_unary_rpc_method_handler(guarded(self._hello)),
+            "Session": grpc.stream_stream_rpc_method_handler(guarded(self._session)),
+            "Push": grpc.stream_unary_rpc_method_handler(guarded(self._push)),
+            "Pull": grpc.unary_stream_rpc_method_handler(guarded(self._pull)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
@@ -55,25 +76,17 @@ class Service:
             self._end(key)
         return self._ending
 
-    def _guarded(self, method: Method) -> Method:
-        async def guarded(request: Any, context: Any) -> Any:
-            try:
-                return await method(request, context)
-            except (DecodeError, ValueError) as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed request: {error}"[:500])
-            except grpc.aio.InternalError:
-                return b""  # A write found that the caller has gone.
-
-        return guarded
-
     async def _hello(self, request: bytes, context: Any) -> bytes:
-        return self._identity.SerializeToString()
+        return self.identity.SerializeToString()
 
     async def _session(self, requests: Any, context: Any) -> None:
         if (first := await context.read()) is grpc.aio.EOF:
             return
         opening = wire.split(first, Command)[1].open
-        welcome = Welcome(identity=self._identity)
+        if self.draining and opening.session not in self._sessions and not opening.resume:
+            # As for a task that is down, the client redials until a successor answers.
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is draining, and takes no new contexts")
+        welcome = Welcome(identity=self.identity)
         session = self._attach(opening, welcome)
         if session is None:
             await context.write(Report(welcome=welcome).SerializeToString())
@@ -86,6 +99,7 @@ class Service:
         except asyncio.CancelledError:
             pass  # The client has gone or closed, or a newer stream has fenced this one.
         finally:
+            _log.debug("%s: a context's stream has ended", self._task.name)
             writer.attached = False
             reader.cancel()
             loop = asyncio.get_running_loop()
@@ -93,16 +107,21 @@ class Service:
                 loop.call_at(ends, self._expire, ends)
 
     def _attach(self, opening: Open, welcome: Welcome) -> Session | None:
-        if opening.protocol != self._identity.protocol or opening.task != self._identity.task:
+        if opening.protocol != self.identity.protocol or opening.task != self.identity.task:
             return None
         if not (opening.session and opening.lease > 0 and 0 < opening.failure_timeout < math.inf):
             raise ValueError("a session needs a key, a lease and a failure timeout")
         key = opening.session
         verdict = self._leases.attach(key, opening.attempt, opening.lease, resume=opening.resume)
         if verdict is Verdict.NEW:
-            session = Session(key, self._task, Dialer(self._access, opening.failure_timeout), {"stats": self._stats})
+            queries: dict[str, Callable[..., Any]] = {"stats": self._stats, "metric": self._read_metric}
+            session = Session(key, self._task, Dialer(self._access, opening.failure_timeout), queries)
             with self._lock:
                 self._sessions[key] = session
+            _log.info("%s: a context has opened", self._task.name)
+        elif verdict is Verdict.RESUMED:
+            self._reconnects += 1
+            _log.info("%s: a context has reconnected", self._task.name)
         elif verdict is Verdict.FULL:
             welcome.refusal = f"it already serves {leases.MAX_SESSIONS} contexts, which is the limit"
         if verdict not in (Verdict.NEW, Verdict.RESUMED):
@@ -158,15 +177,38 @@ class Service:
                 return
             self._past.add(session.runner.executor.counters)
         session.close()
+        _log.info("%s: a context has ended", self._task.name)
         self._ending = [*(thread for thread in self._ending if thread.is_alive()), session.runner.thread]
 
     def _stats(self) -> dict[str, int]:
+        figures = self.figures()
+        counts = {name: getattr(figures.counters, name) for name in ("ops_run", "bytes_sent", "bytes_received")}
+        return {"live_tensors": figures.live_tensors, "live_bytes": figures.live_bytes, **counts}
+
+    def _read_metric(self, name: str, labels: Iterable[tuple[str, str]]) -> float:
+        try:
+            return self.metrics().read(name, dict(labels))
+        except Error:
+            raise
+        except Exception as error:  # It is not the client's fault, so it must not end the session.
+            problem = f"a collector on {self._task.name} raised {type(error).__name__}: {error}"
+            raise InternalError(f"{problem}. Fix the plugin that registers it") from None
+
+    def metrics(self) -> Metrics:
+        from farhand.worker.metrics import Metrics
+
+        return Metrics(self.identity, self.figures)
+
+    def figures(self) -> Figures:
+        """For any thread. It takes time in proportion to the number of tensors."""
+        counters = Counters()
         with self._lock:
-            executors = [session.runner.executor for session in self._sessions.values()]
-            counters = dataclasses.replace(self._past)
+            sessions = list(self._sessions.values())
+            executors = [session.runner.executor for session in sessions]
+            for counted in (self._past, *(executor.counters for executor in executors)):
+                counters.add(counted)
         cells, values = set(self._task.shared.copy().values()), []
         for executor in executors:
-            counters.add(executor.counters)
             for value in executor.table.copy().values():
                 if isinstance(value, Handle):
                     cells.add(value.cell)
@@ -174,4 +216,5 @@ class Service:
                     values.append(value)
             values += [item for items in executor.offers.copy().values() for item in items]
         values += [array for cell in cells for array in cell.box.copy()]
-        return {"live_tensors": len(values), "live_bytes": memory.total_bytes(values), **dataclasses.asdict(counters)}
+        backlog = sum(session.backlog for session in sessions)
+        return Figures(counters, len(values), memory.total_bytes(values), len(sessions), backlog, self._reconnects)

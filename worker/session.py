@@ -82,6 +82,11 @@ class Session:
         self._closed = False
         self.runner.thread.start()
 
+    @property
+    def backlog(self) -> int:
+        """The batches that have come and are not finished. Any thread may ask."""
+        return max(0, self._commands.seen - self.runner.done)
+
     def receive(self, body: memoryview, command: Command) -> bool:
         """Returns whether there is a report to write at once."""
         self._answers.acknowledge(command.reports_seen)

@@ -13,20 +13,6 @@ if TYPE_CHECKING:
     from farhand.worker.variables import Cell
 
 
-@dataclass
-class Counters:
-    """Each session has its own, so that only one thread writes to it. Bytes are those of arrays."""
-
-    ops_run: int = 0
-    bytes_sent: int = 0
-    bytes_received: int = 0
-
-    def add(self, other: Counters) -> None:
-        self.ops_run += other.ops_run
-        self.bytes_sent += other.bytes_sent
-        self.bytes_received += other.bytes_received
-
-
 @dataclass(eq=False)
 class Task:
     """A worker, or the client's own process."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -15,9 +16,16 @@ from typing import NoReturn
 _COMMANDS = {
     "demo": "Run a short real job on a local cluster that loses a worker on the way.",
     "keygen": "Make a cluster's TLS credentials.",
+    "status": "Show the state of each task of a cluster.",
     "up": "Run a local cluster in the foreground and write its cluster file.",
     "worker": "Serve one task of a cluster.",
 }
+
+
+_EPILOG = (
+    "'farhand COMMAND --help' shows a command's options. "
+    "The exit code is 0 for success, 1 for a failure, 2 for bad usage and 130 after Ctrl-C."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(sys.argv[1:] if argv is None else list(argv))
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
         from farhand.protos.errors import Error
 
@@ -42,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     parser = _Parser(prog="farhand", description="Compute on NumPy arrays that live in other processes and machines.")
+    parser.epilog = _EPILOG
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     chosen = next((word for word in words if not word.startswith("-")), None)

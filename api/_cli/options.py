@@ -1,9 +1,11 @@
-"""The worker options that `farhand worker` and `farhand up` share."""
+"""The options, and kinds of value, that several commands share."""
 
 from __future__ import annotations
 
 import argparse
+import math
 
+from farhand._cli.logs import LEVELS
 from farhand.cluster.cores import parse_cpus
 
 
@@ -21,6 +23,33 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--credentials", metavar="FILE", help="use mutual TLS, with a file from keygen (or set FARHAND_CREDENTIALS)"
     )
+    parser.add_argument(
+        "--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics here, with no token (0: any port)"
+    )
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=LEVELS,
+        default="warning",
+        metavar="LEVEL",
+        help="what to log on stderr: debug, info, warning (the default) or error",
+    )
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to a million")
+    return value
+
+
+def _port(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
 
 
 def _cpus(text: str) -> list[int]:

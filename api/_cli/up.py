@@ -21,6 +21,7 @@ from farhand.protos.errors import InvalidArgumentError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The options apply to each worker. The first takes --metrics-port, and the others the next ports."
     parser.add_argument("jobs", nargs="+", type=_job, metavar="JOB=COUNT", help="the tasks, as in ps=1 worker=2")
     parser.add_argument(
         "--out",
@@ -50,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
             credentials=args.credentials,
             plugins=args.plugin,
             allow_code=args.allow_code,
+            metrics_port=args.metrics_port,
+            log_level=args.log_level,
         ) as cluster,
         _published(token_file, cluster.token + "\n"),
         _published(out, _cluster_file(cluster.spec, token_file.name, toml=out.suffix.lower() == ".toml")),

@@ -13,9 +13,11 @@ import os
 import signal
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING, NoReturn
 
-from farhand._cli.options import add_worker_options
+from farhand._cli.logs import log_to_stderr
+from farhand._cli.options import add_worker_options, seconds
 from farhand._cli.signals import STOP_SIGNALS, StopSignal
 from farhand.cluster.cores import fair_share, limit_threads, pin
 from farhand.cluster.parent import end_with_parent
@@ -38,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_worker_options(parser)
     parser.add_argument("--token-file", metavar="FILE", help="the token that callers must give (or set FARHAND_TOKEN)")
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without credentials, in clear")
+    parser.add_argument(
+        "--drain", type=seconds, default=0, metavar="SECONDS", help="on SIGTERM, give open contexts this long to close"
+    )
     # LocalCluster's: the process to end with, and the pipe on which to report how the start went.
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
@@ -72,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         _report(args.report_fd, address=server.address)
     while not stop_signal.wait():
         pass
-    _exit(server)
+    _exit(server, args.drain, stop_signal)
 
 
 def _start(args: argparse.Namespace) -> tuple[Server, str]:
@@ -84,6 +89,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         memory_limit = None if args.memory_limit is None else parse_size(args.memory_limit)
     token = os.environ.get("FARHAND_TOKEN", "").strip() if args.token_file is None else read_token(args.token_file)
     description = _describe(args, with_token=not token)
+    log_to_stderr(str(description.own_task), args.log_level)
 
     from farhand.worker.server import Server
 
@@ -97,6 +103,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         allow_code=args.allow_code,
         plugins=args.plugin,
         data_dirs=args.data_dir,
+        metrics_port=args.metrics_port,
     )
     server.start()
     return server, str(description.own_task)
@@ -138,11 +145,13 @@ def _report(descriptor: int, **fields: str) -> None:
         print(json.dumps(fields), file=pipe)
 
 
-def _exit(server: Server) -> NoReturn:
+def _exit(server: Server, drain: float, stop_signal: StopSignal) -> NoReturn:
     """Ends the process without waiting for a running op, which cannot be interrupted and may take hours."""
-    stopper = threading.Thread(target=server.stop, name="farhand-stop", daemon=True)
+    stopper = threading.Thread(target=lambda: server.stop(drain=drain), name="farhand-stop", daemon=True)
     stopper.start()
-    stopper.join(_STOP_GRACE)
+    deadline = time.monotonic() + drain + _STOP_GRACE
+    while stopper.is_alive() and time.monotonic() < deadline and not stop_signal.wait(0):  # A second signal ends it.
+        stopper.join(0.05)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, AttributeError):
             stream.flush()

@@ -1,0 +1,69 @@
+"""What a task counts as it works. They are plain numbers, so that counting takes no lock and no library."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+BATCH_SECONDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
+
+
+@dataclass(slots=True)
+class Tally:
+    """The outcomes of one op. One that is skipped, for a failed input or a cancel, counts as neither."""
+
+    ran: int = 0
+    failed: int = 0
+
+
+@dataclass
+class Counters:
+    """Each session has its own, so that only one thread writes to it. Any thread may `add` it to another.
+
+    Bytes are those of arrays, and the shared ones are a part of the totals.
+    """
+
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    bytes_sent_shared: int = 0
+    bytes_received_shared: int = 0
+    ops: dict[str, Tally] = field(default_factory=dict)
+    # How many batches fell under each of BATCH_SECONDS and no lower one, and last, how many under none.
+    batches: list[int] = field(default_factory=lambda: [0] * (len(BATCH_SECONDS) + 1))
+    batch_seconds: float = 0.0
+
+    @property
+    def ops_run(self) -> int:
+        return sum(tally.ran for tally in self.ops.copy().values())
+
+    def tally(self, op: str) -> Tally:
+        return self.ops.get(op) or self.ops.setdefault(op, Tally())
+
+    def count_batch(self, seconds: float) -> None:
+        self.batches[bisect_left(BATCH_SECONDS, seconds)] += 1
+        self.batch_seconds += seconds
+
+    def add(self, other: Counters) -> None:
+        # Parts are read before their totals, which a writer raises first, so that no part exceeds its total.
+        self.bytes_sent_shared += other.bytes_sent_shared
+        self.bytes_received_shared += other.bytes_received_shared
+        self.bytes_sent += other.bytes_sent
+        self.bytes_received += other.bytes_received
+        for op, theirs in other.ops.copy().items():
+            ours = self.tally(op)
+            ours.ran += theirs.ran
+            ours.failed += theirs.failed
+        self.batches = [ours + theirs for ours, theirs in zip(self.batches, other.batches, strict=True)]
+        self.batch_seconds += other.batch_seconds
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A whole task at one moment, with the counts of its past sessions too."""
+
+    counters: Counters
+    live_tensors: int
+    live_bytes: int
+    contexts: int
+    queued_batches: int
+    reconnects: int
