@@ -67,6 +67,13 @@ class Credentials:
             raise UnauthenticatedError(f"the credentials file {name} {_fault(error)}") from None
         return cls(path, certificate, keys[0], authority)
 
+    def has_expired(self) -> bool:
+        try:
+            _shake_hands(self.path, self.authority)
+        except OSError as error:
+            return getattr(error, "verify_code", None) == _EXPIRED
+        return False
+
     def for_channel(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
 

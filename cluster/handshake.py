@@ -32,7 +32,8 @@ def disagreement(detail: str, credentials: Credentials | None, timeout: float) -
             "Start that worker with --credentials, or leave out credentials= and FARHAND_CREDENTIALS."
         )
     elif "CERTIFICATE_VERIFY_FAILED" in detail:
-        if "has expired" in detail:
+        # Older versions of gRPC give no reason, but the other end should have the same certificate as this one.
+        if "has expired" in detail or credentials.has_expired():
             return f"showed a certificate that has expired. {RENEW}"
         if "not yet valid" in detail:
             return f"showed a certificate that is not valid yet. {CHECK_CLOCK}"
