@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 from farhand.cluster.device import Device, task_name
 from farhand.cluster.files import parse_cluster_file, parse_json, read_bytes, read_token
+from farhand.cluster.slurm import in_allocation, read_allocation
 from farhand.cluster.spec import CLIENT_JOB, ClusterSpec, located, parse_index
 from farhand.protos import ClusterDef, ServerDef
 from farhand.protos.errors import InvalidArgumentError
 
-__all__ = ["Description", "Source", "describe", "find_task", "read_token"]
+__all__ = ["Description", "Source", "describe", "environment_source", "find_task", "read_token"]
 
 # Programs that TF_CONFIG may start although they serve nothing and so have no address.
 _OUTSIDERS = (CLIENT_JOB, "evaluator")
@@ -26,7 +27,7 @@ class Description:
     spec: ClusterSpec
     tasks: dict[str, str]  # Task to address, sorted by job and then index.
     filters: dict[str, tuple[Device, ...]] = dataclasses.field(default_factory=dict)  # Only tasks that have some.
-    own_task: str | None = None  # The task that a ServerDef or TF_CONFIG names.
+    own_task: str | None = None  # The task that a ServerDef, TF_CONFIG or Slurm names.
     port: int = 0  # The port for that task to bind, if not the one in its address.
     token: str | None = dataclasses.field(default=None, repr=False)
 
@@ -61,6 +62,13 @@ def describe(source: Source, *, with_token: bool = True) -> Description:
     )
 
 
+def environment_source() -> str | None:
+    """What describes a cluster in this process's environment: "TF_CONFIG", or else "Slurm", or else nothing."""
+    if os.environ.get("TF_CONFIG", "").strip():
+        return "TF_CONFIG"
+    return "Slurm" if in_allocation(os.environ) else None
+
+
 def find_task(spec: ClusterSpec, job: str, index: int) -> str:
     """The full name of a task, which must be in `spec`."""
     jobs = spec.to_dict()
@@ -78,11 +86,16 @@ def _from_spec(spec: ClusterSpec) -> Description:
 
 
 def _from_environment(with_token: bool) -> Description:
-    text = os.environ.get("TF_CONFIG", "").strip()
-    if not text:
-        raise InvalidArgumentError("no cluster was given, and TF_CONFIG is not set. Give a cluster file, or set it.")
-    with located("TF_CONFIG"):
-        return _require_tasks(_from_mapping(parse_json(text), "", with_token))
+    source = environment_source()
+    if source is None:
+        raise InvalidArgumentError(
+            "no cluster was given, TF_CONFIG is not set, and this is not a Slurm job. Give a cluster file, or set it."
+        )
+    with located(source):
+        if source == "Slurm":
+            spec, own_task = read_allocation(os.environ)
+            return dataclasses.replace(_from_spec(spec), own_task=own_task)
+        return _require_tasks(_from_mapping(parse_json(os.environ["TF_CONFIG"].strip()), "", with_token))
 
 
 def _from_file(path: str, with_token: bool) -> Description:

@@ -30,7 +30,7 @@ _STOP_GRACE = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With no file, the cluster and the task come from the TF_CONFIG environment variable."
+    parser.epilog = "With no file, the cluster and the task come from the TF_CONFIG variable, or else from Slurm."
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--cluster", metavar="FILE", help="the cluster file: JSON, TOML, a ClusterDef or a ServerDef")
     source.add_argument("--server-def", metavar="FILE", help="a ServerDef, as text or bytes, that names this task")
@@ -111,7 +111,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
 
 def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
     """The cluster, with this worker's task as its own. The flags win over what the file says."""
-    from farhand.cluster.description import describe, find_task
+    from farhand.cluster.description import describe, environment_source, find_task
     from farhand.cluster.device import parse_task
     from farhand.cluster.spec import located
     from farhand.protos.errors import InvalidArgumentError
@@ -120,9 +120,10 @@ def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
     if args.report_fd is not None:
         # A worker learns its peers from each client, so a local one need know only itself.
         description = describe({args.job: {args.task: args.bind}})
-    elif path is None and not os.environ.get("TF_CONFIG", "").strip():
+    elif path is None and environment_source() is None:
         raise InvalidArgumentError(
-            "no cluster was given. Use --cluster FILE --job JOB --task N, or --server-def FILE, or set TF_CONFIG."
+            "no cluster was given. Use --cluster FILE --job JOB --task N, or --server-def FILE, or set TF_CONFIG, "
+            "or start it with Slurm's srun."
         )
     else:
         description = describe(path, with_token=with_token)
@@ -131,7 +132,7 @@ def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
         job, index = args.job, None
     if args.task is not None:
         index = args.task
-    with located(path or "TF_CONFIG"):
+    with located(path or str(environment_source())):
         if job is None or index is None:
             raise InvalidArgumentError("it does not say which task this worker is. Add --job JOB --task N.")
         task = find_task(description.spec, job, index)

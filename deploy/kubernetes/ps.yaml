@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: farhand-ps
+spec:
+  serviceName: farhand
+  replicas: 1
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: ps}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: ps}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: farhand
+          image: farhand:local
+          command:
+            - farhand
+            - worker
+            - --cluster=/etc/farhand/cluster/cluster.toml
+            - --job=ps
+            - --task=$(POD_INDEX)
+            # In DNS, the pod's name may still lead to the address that it had before.
+            - --bind=$(POD_IP)
+            - --credentials=/etc/farhand/credentials/cluster.pem
+            - --threads=2
+            # Below the container's limit, so that too large a tensor is an error and not the end of the pod.
+            - --memory-limit=3GiB
+          env:
+            - name: POD_INDEX
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          ports:
+            - {name: grpc, containerPort: 7000}
+          # Kubernetes' gRPC probe cannot show a certificate, which every call needs.
+          startupProbe: {tcpSocket: {port: grpc}, periodSeconds: 2, failureThreshold: 60}
+          readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 10}
+          livenessProbe: {tcpSocket: {port: grpc}, periodSeconds: 20, timeoutSeconds: 5, failureThreshold: 6}
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {cpu: "2", memory: 4Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cluster, mountPath: /etc/farhand/cluster, readOnly: true}
+            - {name: credentials, mountPath: /etc/farhand/credentials, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: cluster
+          configMap: {name: farhand-cluster}
+        - name: credentials
+          secret: {secretName: farhand-credentials, defaultMode: 288} # 0440: fsGroup may read it.
+        - name: tmp
+          emptyDir: {}
