@@ -20,7 +20,7 @@ secrets=$(mktemp -d "$PWD/.farhand-$SLURM_JOB_ID-XXXXXX")
 finish() {
     rm -r "$secrets"
     [ -n "${workers:-}" ] || return 0
-    # This reaches the job's steps and not this shell. A signal to srun would kill the workers and log it as an error.
+    # This reaches the job's steps and not this shell. A signal to srun would give the workers no time to stop.
     scancel --signal=TERM "$SLURM_JOB_ID" || true
     for _ in {1..100}; do
         kill -0 "$workers" 2>/dev/null || return 0
