@@ -10,13 +10,14 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test test-torch soak lint format protos check-protos tree clean
+.PHONY: help demo test test-torch soak bench lint format protos check-protos tree clean
 
 help:
 	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make soak          check random programs against NumPy under a thousand faults (about ten minutes)"
+	@echo "make bench         measure speed and scaling (ARGS='--peer ray=PYTHON' adds a peer; see docs/speed.md)"
 	@echo "make lint          check style, types and layering"
 	@echo "make format        fix what ruff can fix"
 	@echo "make protos        regenerate the code for protos/*.proto"
@@ -38,6 +39,16 @@ test-torch:
 
 soak: $(VENV)/.has-test
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
+# A missed target fails the whole, but only after the remaining scripts have given their figures.
+bench: $(VENV)/.has-bench
+	@status=0; \
+	$(BIN)/python benchmarks/compare.py --out build/bench.json $(ARGS) || status=1; \
+	for script in scaling row_writes counting_cost flat_memory; do \
+		echo; echo "benchmarks/$$script.py"; $(BIN)/python benchmarks/$$script.py || status=1; \
+	done; \
+	echo; echo "Not run, since it needs several gigabytes: benchmarks/checkpoint_memory.py"; \
+	exit $$status
 
 lint: $(VENV)/.has-lint tree
 	$(BIN)/ruff check .
