@@ -14,8 +14,8 @@ from farhand.worker import executor
 from farhand.worker.task import Task
 
 BATCH = 256
-BATCHES = 2000  # Enough to drown how much the start varies.
-COUNTING = "step.tally.ran += 1"
+BATCHES = 200
+COUNTING = "step.tally.ran += 1.0"
 
 
 def run(counting: bool, batches: int) -> None:

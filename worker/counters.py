@@ -12,7 +12,7 @@ BATCH_SECONDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
 class Tally:
     """The outcomes of one op. One that is skipped, for a failed input or a cancel, counts as neither."""
 
-    ran: int = 0
+    ran: float = 0.0  # Exact up to 2**53, and cheaper to add to than an int, which has no free list.
     failed: int = 0
 
 
@@ -34,7 +34,7 @@ class Counters:
 
     @property
     def ops_run(self) -> int:
-        return sum(tally.ran for tally in self.ops.copy().values())
+        return int(sum(tally.ran for tally in self.ops.copy().values()))
 
     def tally(self, op: str) -> Tally:
         return self.ops.get(op) or self.ops.setdefault(op, Tally())

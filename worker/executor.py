@@ -138,7 +138,7 @@ class Executor:
                         result = step.run(item[2], table[item[3]])
                     else:
                         result = self._run_general(step, item)
-                    step.tally.ran += 1
+                    step.tally.ran += 1.0
                     if type(result) is ndarray and type(item[1]) is int:
                         table[item[1]] = result
                     else:
