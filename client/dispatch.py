@@ -14,6 +14,7 @@ from farhand.client.autodiff.record import Node
 from farhand.client.signatures import Signature, cached, freeze
 from farhand.client.tensor import Tensor
 from farhand.client.value import CLIENT, Number, Place, Role, Symbol, Traced, Value, next_id
+from farhand.cluster import segments
 from farhand.cluster.device import Device
 from farhand.ops.base import Op, identity, meta
 from farhand.protos import encoding
@@ -102,7 +103,11 @@ def adopt(data: Any, *, dtype: Any = None, device: str | Device | None = None) -
     if nesting.holds_tensors(data):
         return nesting.stacked(data, dtype, device)
     where = None if device is None else Device(device)
-    return Tensor._of(run(identity, [host_value(data, dtype)], {}, _here(), where)[0])
+    shared = False
+    if type(data) is np.ndarray and data.nbytes >= segments.MIN_BYTES and _mode().trace is None:
+        session = placement.choose([], where, scope.current()).session
+        shared = session is not None and session.door.near
+    return Tensor._of(run(identity, [host_value(data, dtype, shared=shared)], {}, _here(), where)[0])
 
 
 def per_call(give: Callable[[], Any], example: Any, *, made_in: object = None) -> Any:
@@ -128,8 +133,8 @@ def as_operand(operand: Any) -> Any:
     return nesting.stacked(operand)._operand() if nesting.holds_tensors(operand) else host_value(operand)
 
 
-def host_value(data: Any, dtype: Any = None) -> Value:
-    array = local.snapshot(data, dtype)
+def host_value(data: Any, dtype: Any = None, *, shared: bool = False) -> Value:
+    array = local.snapshot(data, dtype, shared=shared)
     value = Value(CLIENT, meta(array.shape, array.dtype))
     value.data, value.role = array, Role.HOST
     return value

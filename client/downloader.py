@@ -16,7 +16,6 @@ class Downloader:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._source = Source(session.context.dialer, session.task, session.link.address, session.key)
         self._wanted: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._current = 0
         self._thread: threading.Thread | None = None
@@ -24,6 +23,8 @@ class Downloader:
     def add(self, request: int) -> None:
         self._wanted.put(request)
         if self._thread is None:
+            session = self._session
+            self._source = Source(session.context.dialer, session.task, session.link.address, session.key, session.door)
             self._thread = threading.Thread(target=self._run, name="farhand-download", daemon=True)
             self._thread.start()
 
@@ -52,7 +53,7 @@ class Downloader:
             if request not in session.requests:
                 break
             try:
-                [answer] = self._source.pull(request)
+                [answer] = self._source.pull(request, writable=True)
                 session.context.counters.bytes_received += encoding.nbytes([answer])
             except CancelledError:
                 continue  # The interruption may have been meant for the download before this one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from farhand.client.roster import Roster
 from farhand.client.signatures import Signature
 from farhand.client.value import CLIENT, Place, Value
 from farhand.client.waiting import Future
+from farhand.cluster import segments
 from farhand.ops.base import meta
 from farhand.ops.devices import CPU, Resident
 from farhand.protos import encoding
@@ -38,8 +40,8 @@ def new_owner() -> Owner:
 NO_CONTEXT = new_owner()
 
 
-def snapshot(data: Any, dtype: Any = None) -> NDArray[Any]:
-    """A private copy of host data, in C order and native byte order."""
+def snapshot(data: Any, dtype: Any = None, *, shared: bool = False) -> NDArray[Any]:
+    """A copy of host data, in C order and native byte order. `shared` puts it where a nearby worker can map it."""
     if isinstance(data, np.ndarray):
         if hasattr(data, "filled"):  # Testing for numpy.ma's class would import it.
             refusal = "masked arrays are not supported, since the mask would be lost: pass x.filled(value)"
@@ -49,6 +51,9 @@ def snapshot(data: Any, dtype: Any = None) -> NDArray[Any]:
         # A list always becomes a new array; a buffer or a foreign array may not.
         array, copy = np.asarray(data, dtype=dtype), not isinstance(data, list | tuple | int | float)
     native = encoding.supported(array.dtype)
+    if shared and (dtype is None or dtype == native):
+        with contextlib.suppress(OSError):
+            return segments.share(array)
     return np.array(array, dtype=native if dtype is None else dtype, order="C", copy=copy or None)
 
 

@@ -232,7 +232,13 @@ class Membership:
 def _peer(session: Session, down: bool) -> Peer:
     address = session.link.address
     return Peer(
-        serial=session.serial, task=session.task, address=address, session=session.key, down=down, gone=session.gone
+        serial=session.serial,
+        task=session.task,
+        address=address,
+        session=session.key,
+        down=down,
+        gone=session.gone,
+        door=session.door.name,
     )
 
 

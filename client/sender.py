@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from farhand.client.session import Session
 from farhand.client.signatures import Call
+from farhand.cluster import segments
 from farhand.protos import encoding, wire
 from farhand.protos.sequence import Incoming, Outgoing
 from farhand.protos.worker_pb2 import Command, Open, View
@@ -215,6 +216,10 @@ class Sender:
                 body += (slot, entry[1])
             else:
                 code, item, held = entry
+                if code == wire.UPLOAD and (offset := self._give(item[1], held.source)) is not None:
+                    body += (wire.MAP, (*item, offset))
+                    batch.mark = max(batch.mark, held.mark)
+                    break
                 body += (code, item)
                 if code == wire.UPLOAD:
                     self._end_of_upload = _Batch(encoding.pack([]), mark=held.mark)
@@ -230,6 +235,20 @@ class Sender:
             return None
         batch.body = encoding.pack(body, exact=False)
         return batch
+
+    def _give(self, handle: int, array: NDArray[Any]) -> int | None:
+        """Leaves the array with the worker as shared memory, if it can, and returns where in that it begins."""
+        door = self._session.door
+        if array.nbytes < segments.MIN_BYTES or not door.near:
+            return None
+        try:
+            shared = array if segments.location(array) else segments.share(array)
+            if (location := segments.location(shared)) is None:
+                return None
+            door.give(handle, location[0])
+        except OSError:
+            return None
+        return location[1]
 
     def _define(self, call: Call, body: list[Any]) -> int:
         slot = wire.CALL_SLOTS - 1  # Wide calls take turns in this one, so that neither end keeps them.

@@ -16,7 +16,9 @@ from farhand.client import sites
 from farhand.client.roster import Roster
 from farhand.client.value import Place, Value, next_id
 from farhand.client.waiting import Future, Signal, timed_out
+from farhand.cluster.address import split_address
 from farhand.cluster.device import Device
+from farhand.cluster.door import Door
 from farhand.ops.base import Meta
 from farhand.protos import wire
 from farhand.protos.errors import Error, FailedPreconditionError, Failure, StaleHandleError
@@ -41,6 +43,7 @@ class Session:
         self.link, self.context, self.task = link, link.context, link.task
         self.key, self.serial = os.urandom(16), _next_serial()
         self.identity = Identity()
+        self.door = Door("", self.key)
         self.places: list[Place] = []
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ends the sender's nap.
@@ -64,6 +67,9 @@ class Session:
 
     def opened(self, identity: Identity) -> None:
         self.identity = identity
+        # Through a relay or a tunnel, all traffic goes the way that the user laid for it.
+        direct = split_address(self.link.address)[1] == identity.port
+        self.door = Door(identity.door if direct else "", self.key)
         self.places = [Place(Device(f"{self.task}/device:{name}"), self) for name in identity.devices]
         if (profile := self.context.profile) is not None:
             profile.include(self)

@@ -5,15 +5,55 @@ from __future__ import annotations
 import contextlib
 import queue
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 import numpy as np
 
 from farhand.cluster.channels import SERVICE, Dialer, Patience
+from farhand.cluster.door import Door
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, StaleHandleError
 from farhand.protos.worker_pb2 import Chunk, PullRequest
+
+
+class _DoorFailedError(Exception):
+    """The parcel has to come in chunks after all."""
+
+
+class _Parcel:
+    """What has arrived so far, over one call or several."""
+
+    def __init__(self, allocate: encoding.Allocator, door: Door | None, writable: bool) -> None:
+        self.door, self.received = door, 0
+        self._allocate, self._writable = allocate, writable
+        self._assembly: encoding.Assembly | None = None
+        self._offsets: tuple[int | None, ...] = ()
+
+    def read(self, pin: int, chunks: Iterator[memoryview]) -> list[encoding.Item]:
+        """Raises StopIteration if the sender ends the call early."""
+        described = encoding.unpack(next(chunks))
+        offsets = (None,) * len(described) if self.door is None else encoding.unpack(next(chunks))
+        pairs = list(zip(described, offsets, strict=True))
+        if self._assembly is None:
+            self._assembly = encoding.Assembly([item for item, at in pairs if at is None], self._allocate)
+        elif offsets != self._offsets:
+            raise _DoorFailedError  # The chunks that were counted are no longer the first.
+        self._offsets = offsets
+        for chunk in chunks:
+            self._assembly.add(chunk)
+            self.received += 1
+        if not self._assembly.complete:
+            raise StopIteration
+        count, copied = len(offsets) - offsets.count(None), iter(self._assembly.items)
+        try:
+            mapped = iter(self.door.take(pin, count, writable=self._writable) if self.door and count else ())
+            return [
+                next(copied) if at is None else next(mapped).array(*encoding.checked(*item), at) for item, at in pairs
+            ]
+        except OSError:
+            raise _DoorFailedError from None
 
 
 class Source:
@@ -22,36 +62,33 @@ class Source:
     It has a connection of its own, so bulk data never queues ahead of small messages.
     """
 
-    def __init__(self, dialer: Dialer, task: str, address: str, session: bytes) -> None:
+    def __init__(self, dialer: Dialer, task: str, address: str, session: bytes, door: Door) -> None:
+        self._door = door
         self._dialer, self._task, self._address, self._session = dialer, task, address, session
         self._channel: Any = None
         self._call: Any = None
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.interruption: Error | None = None
 
-    def pull(self, pin: int, allocate: encoding.Allocator = np.empty) -> list[encoding.Item]:
-        """Waits for as long as the sender takes, and goes on where it stopped if the connection breaks."""
+    def pull(self, pin: int, allocate: encoding.Allocator = np.empty, *, writable: bool = False) -> list[encoding.Item]:
+        """Waits for as long as the sender takes, and goes on where it stopped if the connection breaks.
+
+        Arrays that come as shared memory are read-only unless `writable`.
+        """
         patience = Patience(self._dialer.grace)
-        assembly: encoding.Assembly | None = None
-        received = 0
+        parcel = _Parcel(allocate, self._door if self._door.near else None, writable)
         while True:
             try:
-                chunks = self._start(PullRequest(session=self._session, pin=pin, skip=received))
+                shared = parcel.door is not None
+                chunks = self._start(PullRequest(session=self._session, pin=pin, skip=parcel.received, shared=shared))
                 next(chunks)
                 patience.reached()
-                described = encoding.unpack(wire.split(next(chunks), Chunk)[0])
-                assembly = assembly or encoding.Assembly(described, allocate)
-                for chunk in chunks:
-                    assembly.add(wire.split(chunk, Chunk)[0])
-                    received += 1
-                if assembly.complete:
-                    return assembly.items
-                raise StopIteration
+                return parcel.read(pin, (wire.split(chunk, Chunk)[0] for chunk in chunks))
+            except _DoorFailedError:
+                parcel = _Parcel(allocate, None, writable)
             except StopIteration:
-                lost = (
-                    f"{self._task} ({self._address}) no longer holds the value: it has restarted or the lease has ended"
-                )
-                raise StaleHandleError(lost, task=self._task) from None
+                lost = "no longer holds the value: it has restarted or the lease has ended"
+                raise StaleHandleError(f"{self._task} ({self._address}) {lost}", task=self._task) from None
             except grpc.RpcError as error:
                 self.close()
                 if self.interruption is None and patience.exhausted(time.monotonic()):

@@ -27,6 +27,7 @@ DESCRIBE: Final = -10  # (request, id)
 QUERY: Final = -11  # (request, name, arguments)
 COMPILE: Final = -12  # (id, a task's part of a traced function)
 RUN: Final = -13  # (that id, array inputs, scalar inputs, outputs)
+MAP: Final = -20  # (site, output, dtype, shape, offset), in the shared memory that was given for that output
 REQUESTS: Final = frozenset({FETCH, DESCRIBE, QUERY})
 
 KIB, MIB = 1 << 10, 1 << 20

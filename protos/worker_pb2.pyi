@@ -11,20 +11,24 @@ class HelloRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("protocol", "version", "task", "incarnation", "devices", "device_filters")
+    __slots__ = ("protocol", "version", "task", "incarnation", "devices", "device_filters", "door", "port")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FILTERS_FIELD_NUMBER: _ClassVar[int]
+    DOOR_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     task: str
     incarnation: str
     devices: _containers.RepeatedScalarFieldContainer[str]
     device_filters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ...) -> None: ...
+    door: str
+    port: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., door: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("protocol", "task", "session", "resume", "attempt", "lease", "failure_timeout")
@@ -55,20 +59,22 @@ class Welcome(_message.Message):
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., accepted: bool = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("serial", "task", "address", "session", "down", "gone")
+    __slots__ = ("serial", "task", "address", "session", "down", "gone", "door")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     DOWN_FIELD_NUMBER: _ClassVar[int]
     GONE_FIELD_NUMBER: _ClassVar[int]
+    DOOR_FIELD_NUMBER: _ClassVar[int]
     serial: int
     task: str
     address: str
     session: bytes
     down: bool
     gone: str
-    def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ...) -> None: ...
+    door: str
+    def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ..., door: _Optional[str] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("peers",)
@@ -127,14 +133,16 @@ class Parcel(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., session: _Optional[bytes] = ..., pin: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("session", "pin", "skip")
+    __slots__ = ("session", "pin", "skip", "shared")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     pin: int
     skip: int
-    def __init__(self, session: _Optional[bytes] = ..., pin: _Optional[int] = ..., skip: _Optional[int] = ...) -> None: ...
+    shared: bool
+    def __init__(self, session: _Optional[bytes] = ..., pin: _Optional[int] = ..., skip: _Optional[int] = ..., shared: bool = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("body",)

@@ -13,6 +13,7 @@ import time
 from collections import OrderedDict
 
 from farhand.cluster.channels import Dialer
+from farhand.cluster.door import Door
 from farhand.cluster.transfer import Source
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, StaleHandleError, UnavailableError
@@ -135,7 +136,9 @@ class Inbox:
                 raise error
             peer = self.peers[sender]
             if sender not in self._sources:
-                self._sources[sender] = Source(self._dialer, peer.task, peer.address, peer.session)
+                self._sources[sender] = Source(
+                    self._dialer, peer.task, peer.address, peer.session, Door(peer.door, peer.session)
+                )
             source = self._sources[sender]
             source.interruption = None
             self._pulling = sender, source

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from farhand.cluster.channels import Dialer
+from farhand.cluster.segments import MIN_BYTES, Segment, segment_of
 from farhand.ops.devices import ACCELERATORS, Resident, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Error, Failure
@@ -44,6 +45,7 @@ class Runner:
         self.executor = executor = Executor(task)
         self.inbox = Inbox(executor, dialer)
         self.done = 0
+        self.given: dict[int, Segment] = {}  # The event loop adds shared memory here, ahead of its instruction.
         self._task, self._outside = task, outside
         self._queries: dict[str, Callable[..., Any]] = {
             "sync": executor.owner.first_unseen,
@@ -65,6 +67,7 @@ class Runner:
         executor.handlers |= {
             wire.PUT: self._put,
             wire.UPLOAD: self._begin_upload,
+            wire.MAP: self._map,
             wire.SEND: self._send,
             wire.RECEIVE: self._receive,
             wire.RESUME: self._resume,
@@ -133,6 +136,7 @@ class Runner:
             self.breach(error)
         finally:
             self._upload = None
+            self.given.clear()
             self.executor.clear()
             self.inbox.close()
 
@@ -184,7 +188,9 @@ class Runner:
             self._task.memory.track(item)
         for handle, item in zip(outputs, items, strict=True):
             self.executor.put(handle, item)
-        self.executor.counters.bytes_received += encoding.nbytes(items)
+        self.executor.counters.bytes_received += (nbytes := encoding.nbytes(items))
+        if nbytes >= MIN_BYTES:
+            self.executor.counters.bytes_received_shared += encoding.nbytes(list(filter(segment_of, items)))
 
     def _put(self, item: Any) -> None:
         site, output, value = item
@@ -197,9 +203,14 @@ class Runner:
         except Error as error:
             self._fail_copy((output,), error, "upload", site)
 
+    def _map(self, item: Any) -> None:
+        site, output, dtype, shape, offset = item
+        self._put((site, output, self.given.pop(output).array(*encoding.checked(dtype, shape), offset)))
+
     def _begin_upload(self, item: Any) -> None:
         site, output, dtype, shape = item
         encoding.checked(dtype, shape)
+        self.given.pop(output, None)  # It may have come just as the client gave up on the door.
         try:
             if self.executor.skipping:
                 raise cancelled()

@@ -229,7 +229,9 @@ class Server:
             else:
                 self._port = server.add_secure_port(self.address, credentials.for_server())
         except RuntimeError:
+            service.close()
             raise self._taken() from None
+        identity.port = self._port
         await server.start()
         exporter = None
         if self._metrics_port is not None:

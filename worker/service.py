@@ -23,6 +23,7 @@ from farhand.worker.counters import Counters, Figures
 from farhand.worker.leases import Verdict
 from farhand.worker.programs import Program
 from farhand.worker.session import Session, Writer
+from farhand.worker.sharing import Doorkeeper, shared_offsets
 from farhand.worker.task import Task
 from farhand.worker.user_code import Stored
 from farhand.worker.variables import Handle
@@ -49,6 +50,8 @@ def guarded(method: Method) -> Method:
 class Service:
     def __init__(self, task: Task, identity: Identity, access: Access) -> None:
         self._task, self.identity, self._access = task, identity, access
+        self._doorkeeper = Doorkeeper(lambda key: self._sessions[key].runner if key in self._sessions else None)
+        identity.door = self._doorkeeper.name
         self._leases = leases.Leases()
         self._lock = threading.Lock()  # Other threads read the two fields below for `figures`.
         self._sessions: dict[bytes, Session] = {}
@@ -72,6 +75,7 @@ class Service:
 
     def close(self) -> list[threading.Thread]:
         """Ends every session, and returns the threads that may still be running an op."""
+        self._doorkeeper.close()
         for key in list(self._sessions):
             self._end(key)
         return self._ending
@@ -161,6 +165,10 @@ class Service:
         if session is None or (items := await session.offer(request.pin)) is None:
             return
         await context.write(wire.frame(encoding.manifest(items)))
+        if request.shared:
+            offsets = await shared_offsets(items, self._task.memory)
+            await context.write(wire.frame(encoding.pack(offsets)))
+            items = [item for item, offset in zip(items, offsets, strict=True) if offset is None]
         pieces = (piece for item in items if not isinstance(item, Failure) for piece in encoding.pieces(item))
         for piece in itertools.islice(pieces, request.skip, None):
             await context.write(wire.frame(encoding.raw(piece)))

@@ -1,0 +1,81 @@
+"""The caller's side of a worker's door: the local socket through which descriptors of shared memory pass.
+
+A door's name is random, and is told only to callers that gRPC has let in. It lives in Linux's abstract namespace, so it
+is no path. Both ends must be the same user, and each request names a session by its secret key. All waiting for work
+and all detection of faults stay with gRPC: a door that does not answer promptly is passed over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+
+from farhand.cluster import segments
+
+GIVE, TAKE = 1, 2
+REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle or pin.
+MAX_DESCRIPTORS = 32
+TIMEOUT = 0.5
+
+
+def address(name: str) -> str:
+    return f"\0farhand-{name}"
+
+
+def check_same_user(connection: socket.socket) -> None:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if user != os.geteuid():
+        raise OSError(errno.EPERM, "the other end is another user")
+
+
+class Door:
+    """Each method raises OSError if the door cannot be used just now."""
+
+    def __init__(self, name: str, session: bytes) -> None:
+        self.name, self._session = name, session
+        self._near: bool | None = None if name and segments.enabled() else False
+
+    @property
+    def near(self) -> bool:
+        """Whether the worker is on this host, with shared memory on at both ends."""
+        if self._near is None:
+            try:
+                with self._connected():
+                    self._near = True
+            except (ConnectionRefusedError, PermissionError):
+                self._near = False
+            except OSError:
+                return False
+        return self._near
+
+    def give(self, handle: int, descriptor: int) -> None:
+        """Leaves memory with the worker, for an instruction that follows."""
+        with self._connected() as connection:
+            socket.send_fds(connection, [REQUEST.pack(GIVE, self._session, handle)], [descriptor])
+            if not connection.recv(1):
+                raise OSError(errno.EAGAIN, "the worker did not take the memory")
+
+    def take(self, pin: int, count: int, *, writable: bool) -> list[segments.Segment]:
+        """The memory of an offered parcel's shared arrays, in order."""
+        with self._connected() as connection:
+            connection.send(REQUEST.pack(TAKE, self._session, pin))
+            descriptors = socket.recv_fds(connection, 1, MAX_DESCRIPTORS)[1]
+        try:
+            if len(descriptors) != count:
+                raise OSError(errno.EMFILE, "the descriptors did not all arrive")
+            return [segments.Segment(descriptor, writable=writable) for descriptor in descriptors]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(TIMEOUT)
+            connection.connect(address(self.name))
+            check_same_user(connection)
+            yield connection

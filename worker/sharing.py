@@ -1,0 +1,118 @@
+"""A worker's side of shared memory: its door, and making offered arrays ready to pass through it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from farhand.cluster import door, segments
+from farhand.protos import encoding
+from farhand.protos.errors import Failure
+from farhand.worker.memory import Memory
+from farhand.worker.runner import Runner
+
+_MAX_GIVEN = 64  # Per session: memory that has come ahead of the instruction that names it.
+
+
+class Doorkeeper:
+    """The event loop owns every field. `name` is empty where shared memory is off or cannot be had."""
+
+    def __init__(self, find: Callable[[bytes], Runner | None]) -> None:
+        self._find, self._loop = find, asyncio.get_running_loop()
+        self._open: set[socket.socket] = set()
+        self.name = ""
+        if segments.enabled():
+            with contextlib.suppress(OSError):
+                name, listener = os.urandom(16).hex(), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                listener.bind(door.address(name))
+                listener.listen(128)
+                self._watch(listener, self._accept)
+                self.name = name
+
+    def close(self) -> None:
+        for connection in list(self._open):
+            self._drop(connection)
+
+    def _watch(self, connection: socket.socket, ready: Callable[[socket.socket], None]) -> None:
+        connection.setblocking(False)
+        self._open.add(connection)
+        self._loop.add_reader(connection, ready, connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        if connection in self._open:
+            self._open.remove(connection)
+            self._loop.remove_reader(connection)
+        connection.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            connection = listener.accept()[0]
+        except BlockingIOError:
+            return
+        except OSError:  # Out of descriptors. The caller stays queued, so looking again at once would spin.
+            self._loop.remove_reader(listener)
+            self._loop.call_later(door.TIMEOUT, lambda: listener in self._open and self._watch(listener, self._accept))
+            return
+        try:
+            door.check_same_user(connection)
+        except OSError:
+            return self._drop(connection)
+        self._watch(connection, self._serve)
+        self._loop.call_later(2 * door.TIMEOUT, self._drop, connection)
+
+    def _serve(self, connection: socket.socket) -> None:
+        descriptors: list[int] = []
+        with contextlib.suppress(OSError, struct.error):
+            data, descriptors, _, _ = socket.recv_fds(connection, door.REQUEST.size, 1)
+            verb, key, number = door.REQUEST.unpack(data)
+            if (runner := self._find(key)) is None:
+                pass
+            elif verb == door.GIVE and descriptors and len(runner.given) < _MAX_GIVEN:
+                segment = segments.Segment(descriptors[0], writable=False)
+                connection.send(b"+")  # It fails if the client has stopped waiting and gone over to chunks.
+                runner.given[number] = segment
+            elif verb == door.TAKE:
+                items = runner.executor.offers.get(number, [])
+                shared = [(item, where[0]) for item, where in zip(items, _locations(items), strict=True) if where]
+                socket.send_fds(connection, [b"+"], [descriptor for _, descriptor in shared])
+                runner.executor.counters.bytes_sent_shared += encoding.nbytes([item for item, _ in shared])
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._drop(connection)
+
+
+def _is_large(item: encoding.Item) -> bool:
+    return not isinstance(item, Failure) and item.nbytes >= segments.MIN_BYTES
+
+
+def _locations(items: list[encoding.Item]) -> list[tuple[int, int] | None]:
+    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_DESCRIPTORS]
+    return [segments.location(item) if index in large else None for index, item in enumerate(items)]
+
+
+async def shared_offsets(items: list[encoding.Item], memory: Memory) -> list[int | None]:
+    """Moves a parcel's large arrays into shared memory where it can, and says where each begins there."""
+    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_DESCRIPTORS]
+    if unshared := [index for index in large if segments.location(items[index]) is None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def copy() -> None:
+            with contextlib.suppress(OSError, MemoryError):
+                for index in unshared:
+                    item: Any = items[index]
+                    memory.check(item.nbytes)
+                    items[index] = memory.track(segments.share(item))
+            with contextlib.suppress(RuntimeError):  # The server has stopped.
+                done.set_result(None)
+
+        threading.Thread(target=copy, name="farhand-share", daemon=True).start()
+        await asyncio.wrap_future(done)
+    return [where and where[1] for where in _locations(items)]
