@@ -1,4 +1,4 @@
-"""The caller's side of a worker's door: the local socket through which descriptors of shared memory pass.
+"""The caller's side of a worker's door: the local socket for descriptors of shared memory, and peers' small parcels.
 
 A door's name is random, and is told only to callers that gRPC has let in. It lives in Linux's abstract namespace, so it
 is no path. Both ends must be the same user, and each request names a session by its secret key. All waiting for work
@@ -15,9 +15,12 @@ import struct
 from collections.abc import Iterator
 
 from farhand.cluster import segments
+from farhand.protos import wire
 
-GIVE, TAKE = 1, 2
-REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle or pin.
+GIVE, TAKE, PUSH = 1, 2, 3
+REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin or sender's serial.
+PUSHED = struct.Struct("<QQ")  # What precedes each small parcel on a line: its pin, and the bytes of its arrays.
+MAX_PUSH_BYTES = wire.INLINE_BYTES + 16 * wire.KIB
 MAX_DESCRIPTORS = 32
 TIMEOUT = 0.5
 
@@ -72,10 +75,21 @@ class Door:
             for descriptor in descriptors:
                 os.close(descriptor)
 
+    def open_line(self, sender: int) -> socket.socket | None:
+        """A standing connection to push parcels on, if one can be had. It never blocks."""
+        if self._near is False:
+            return None
+        try:
+            with self._connected(timeout=0) as connection:
+                connection.send(REQUEST.pack(PUSH, self._session, sender))
+                return connection.dup()
+        except OSError:
+            return None
+
     @contextlib.contextmanager
-    def _connected(self) -> Iterator[socket.socket]:
+    def _connected(self, timeout: float = TIMEOUT) -> Iterator[socket.socket]:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(TIMEOUT)
+            connection.settimeout(timeout)
             connection.connect(address(self.name))
             check_same_user(connection)
             yield connection

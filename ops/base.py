@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,15 @@ class Meta:
 
 
 meta = functools.lru_cache(maxsize=8192)(Meta)
+
+# What these NumPy functions come down to. For a small array, their Python wrappers take longer than the work.
+_DIRECT: dict[str, Callable[..., Any]] = {
+    "sum": np.add.reduce,
+    "prod": np.multiply.reduce,
+    "max": np.maximum.reduce,
+    "min": np.minimum.reduce,
+    "matrix_transpose": operator.attrgetter("mT"),
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +103,8 @@ class Op:
         """The kernel as a function of the operands alone."""
         if self.kernel is not None:
             return functools.partial(self.kernel, xp, **attrs)
-        function: Callable[..., Any] = functools.reduce(getattr, self.name.split("."), xp)
+        direct = _DIRECT.get(self.name) if xp is np else None
+        function: Callable[..., Any] = direct or functools.reduce(getattr, self.name.split("."), xp)
         return functools.partial(function, **attrs) if attrs else function
 
     def compute(self, xp: Any, /, *operands: Any, **attrs: Any) -> Any:

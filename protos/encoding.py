@@ -29,6 +29,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ARRAY, _SCALAR, _DTYPE, _SLICE, _ELLIPSIS, _COMPLEX, _BIG_INT, _FAILURE = range(8)
 
+_FEW = 64
+
 Item = NDArray[Any] | Failure
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
@@ -167,6 +169,44 @@ def raw(piece: NDArray[Any]) -> memoryview:
 def manifest(items: Sequence[Item]) -> bytes:
     """What a receiver needs before the first chunk."""
     return pack([item if isinstance(item, Failure) else (dtype_name(item.dtype), item.shape) for item in items])
+
+
+def pack_parcel(items: Sequence[Item]) -> bytes:
+    """Small values in one piece: the manifest's length, the manifest, and the arrays' bytes."""
+    arrays = [item for item in items if type(item) is np.ndarray]
+    head = (
+        _array_manifest(*[(x.dtype, x.shape) for x in arrays]) if len(arrays) == len(items) <= _FEW else manifest(items)
+    )
+    contents: list[Any] = [x if x.flags.c_contiguous else x.tobytes() for x in arrays]
+    return b"".join([len(head).to_bytes(4, "little"), head, *contents])
+
+
+def unpack_parcel(data: bytes | memoryview) -> list[Item]:
+    offset = 4 + int.from_bytes(data[:4], "little")
+    head = bytes(data[4:offset])
+    layouts, size = _cached_layouts(head) if len(head) < 1024 else _layouts(head)
+    if len(data) != offset + size:
+        raise InvalidArgumentError(f"a parcel has {len(data) - offset} bytes for arrays of {size}")
+    return [x if type(x) is Failure else np.ndarray(x[0], x[1], data, offset + x[2]).copy() for x in layouts]
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_manifest(*described: tuple[np.dtype[Any], tuple[int, ...]]) -> bytes:
+    return pack([(dtype_name(dtype), shape) for dtype, shape in described])
+
+
+def _layouts(head: bytes) -> tuple[list[Any], int]:
+    """Each item's failure, or shape, dtype and offset; and the bytes of them all."""
+    layouts, offset = [], 0
+    for item in unpack(head):
+        if type(item) is not Failure:
+            shape, dtype, size = _layout(item[0], *item[1])
+            item, offset = (shape, dtype, offset), offset + size
+        layouts.append(item)
+    return layouts, offset
+
+
+_cached_layouts = functools.lru_cache(maxsize=1024)(_layouts)
 
 
 class Assembly:

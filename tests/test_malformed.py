@@ -266,7 +266,7 @@ def test_a_request_that_is_not_protobuf_is_an_invalid_argument(stub, kind, metho
 
 
 def test_transfers_for_an_unknown_session_move_nothing(stub):
-    parcel = wire.frame(encoding.pack([M]), Parcel(session=b"nobody", pin=1))
+    parcel = wire.frame(encoding.pack_parcel([M]), Parcel(session=b"nobody", pin=1))
     assert stub.call("stream_unary", "Push", iter([parcel])) == b""
     request = PullRequest(session=b"nobody", pin=1).SerializeToString()
     assert b"".join(stub.call("unary_stream", "Pull", request)) == b""

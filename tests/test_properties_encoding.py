@@ -188,3 +188,14 @@ def test_chunks_may_end_inside_an_element(array, size):
         assembly.add(data[start : start + size])
     assert assembly.complete
     assert exactly(assembly.items) == exactly([array])
+
+
+@given(
+    st.lists(st.sampled_from([np.arange(6).reshape(2, 3).T, np.ones((0, 2)), np.asarray(True), Failure("Error", "no")]))
+)
+def test_a_parcel_round_trips_and_a_short_one_is_refused(items):
+    packed = encoding.pack_parcel(items)
+    for found, item in zip(encoding.unpack_parcel(memoryview(packed)), items, strict=True):
+        assert found == item if isinstance(item, Failure) else np.array_equal(found, item) and found.flags.writeable
+    with pytest.raises(InvalidArgumentError):
+        encoding.unpack_parcel(packed[:-1])

@@ -78,7 +78,7 @@ class Inbox:
         if self._executor.skipping:
             raise cancelled()
         if body:
-            return list(encoding.unpack(body))
+            return encoding.unpack_parcel(body)
         # Copies issued before the client heard that this sender is cut off fail together, not after a timeout each.
         failures, reason = self._unreachable.get(sender, (0, ""))
         if known_failures < failures and sender in self.peers:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from farhand.cluster.segments import Segment
+from farhand.cluster.segments import segment_of
 from farhand.protos.errors import ResourceExhaustedError
 
 # An array costs about this much in bookkeeping alone, so without a floor, tiny ones would slip far past the limit.
@@ -83,7 +83,7 @@ class Memory:
         if self.limit is None or not isinstance(array, np.ndarray):
             return array
         buffer = owner(array)
-        if buffer.base is not None and type(buffer.base) is not Segment:
+        if buffer.base is not None and segment_of(buffer) is None:
             return array  # Mapped from a file, so the kernel can take the pages back.
         with self._lock:
             known = self._buffers.get(id(buffer))

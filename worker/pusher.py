@@ -4,32 +4,54 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import socket
 from collections import deque
 
 import grpc
 
+from farhand.cluster import door
 from farhand.cluster.channels import SERVICE, Dialer
 from farhand.protos import wire
+from farhand.protos.worker_pb2 import Parcel, Peer
 
 _MAX_BYTES = 16 * wire.MIB
 _REDIAL_PAUSE = 0.05
 
 
 class Pusher:
-    """Drops what it cannot send. The receiver pulls whatever does not come."""
+    """Uses the peer's door where that works, and else gRPC. What it cannot send, the receiver pulls."""
 
-    def __init__(self, dialer: Dialer, address: str) -> None:
-        self._dialer, self._address = dialer, address
+    def __init__(self, dialer: Dialer, peer: Peer, sender: int) -> None:
+        self._dialer, self._address, self._session, self._sender = dialer, peer.address, peer.session, sender
+        self._line = door.Door(peer.door, peer.session).open_line(sender)
         self._waiting: deque[bytes] = deque()
         self._bytes = 0
         self._news = asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        self._task: asyncio.Task[None] | None = None
 
-    def push(self, parcel: bytes) -> None:
+    def push(self, pin: int, body: bytes, nbytes: int) -> bool:
+        """Returns whether it went through the door."""
+        if self._line is not None and len(body) <= door.MAX_PUSH_BYTES:
+            try:
+                self._line.sendmsg([door.PUSHED.pack(pin, nbytes), body], (), socket.MSG_NOSIGNAL)
+                return True
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._line.close()
+                self._line = None
         if self._bytes < _MAX_BYTES:
-            self._waiting.append(parcel)
-            self._bytes += len(parcel)
+            self._waiting.append(wire.frame(body, Parcel(session=self._session, pin=pin, source=self._sender)))
+            self._bytes += len(self._waiting[-1])
+            self._task = self._task or asyncio.get_running_loop().create_task(self._run())
             self._news.set()
+        return False
+
+    def close(self) -> None:
+        if self._line is not None:
+            self._line.close()
+        if self._task is not None:
+            self._task.cancel()
 
     async def _run(self) -> None:
         while True:

@@ -32,7 +32,7 @@ class Outside(Protocol):
     """What a runner asks of the event loop. Each method returns at once."""
 
     def report(self, answers: bytes, progress: Report) -> None: ...
-    def offered(self, pin: int, receiver: int, body: bytes) -> None: ...
+    def offered(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None: ...
 
 
 class Runner:
@@ -184,7 +184,7 @@ class Runner:
             self.executor.put(handle, failure)
 
     def _arrive(self, outputs: tuple[int, ...], items: list[encoding.Item]) -> None:
-        for item in items:
+        for item in items if self._task.memory.limit is not None else ():
             self._task.memory.track(item)
         for handle, item in zip(outputs, items, strict=True):
             self.executor.put(handle, item)
@@ -234,7 +234,9 @@ class Runner:
 
     def _parcel(self, handles: tuple[int, ...]) -> tuple[list[encoding.Item], int]:
         refusal = Failure("InvalidArgumentError", "only arrays can leave the task that they live on", self._task.name)
-        values = [self._on_host(self.executor.look_up(handle)) for handle in handles]
+        values = [self.executor.look_up(handle) for handle in handles]
+        if ACCELERATORS:
+            values = list(map(self._on_host, values))
         items = [value if isinstance(value, np.ndarray | Failure) else refusal for value in values]
         nbytes = encoding.nbytes(items)
         self.executor.counters.bytes_sent += nbytes
@@ -244,7 +246,8 @@ class Runner:
         pin, handles, receiver = item
         items, nbytes = self._parcel(handles)
         self.executor.offers[pin] = items
-        self._outside.offered(pin, receiver, encoding.pack(items) if nbytes <= wire.INLINE_BYTES else b"")
+        small = nbytes <= wire.INLINE_BYTES
+        self._outside.offered(pin, receiver, encoding.pack_parcel(items) if small else b"", nbytes if small else 0)
 
     def _receive(self, item: Any) -> None:
         site, outputs, sender, pin, known_failures = item

@@ -50,7 +50,7 @@ def guarded(method: Method) -> Method:
 class Service:
     def __init__(self, task: Task, identity: Identity, access: Access) -> None:
         self._task, self.identity, self._access = task, identity, access
-        self._doorkeeper = Doorkeeper(lambda key: self._sessions[key].runner if key in self._sessions else None)
+        self._doorkeeper = Doorkeeper(lambda key: self._sessions.get(key))
         identity.door = self._doorkeeper.name
         self._leases = leases.Leases()
         self._lock = threading.Lock()  # Other threads read the two fields below for `figures`.

@@ -10,7 +10,7 @@ from typing import Any
 from farhand.cluster.channels import Dialer
 from farhand.protos import encoding, wire
 from farhand.protos.sequence import Incoming, Outgoing
-from farhand.protos.worker_pb2 import Command, Parcel, Report
+from farhand.protos.worker_pb2 import Command, Report
 from farhand.worker.pusher import Pusher
 from farhand.worker.runner import Runner
 from farhand.worker.shortcut import Shortcut
@@ -142,13 +142,13 @@ class Session:
         for waiting in self._pulls.values():
             waiting.set()
         for pusher in self._pushers.values():
-            pusher.task.cancel()
+            pusher.close()
 
     def report(self, answers: bytes, progress: Report) -> None:
         self._on_loop(self._publish, answers, progress)
 
-    def offered(self, pin: int, receiver: int, body: bytes) -> None:
-        self._on_loop(self._hand_over, pin, receiver, body)
+    def offered(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None:
+        self._on_loop(self._hand_over, pin, receiver, body, nbytes)
 
     def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         if self.runner.inline:
@@ -164,19 +164,20 @@ class Session:
         if self.writer is not None and not self._replying:
             self.writer.wake(last=bool(progress.violation))
 
-    def _hand_over(self, pin: int, receiver: int, body: bytes) -> None:
+    def _hand_over(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None:
         if (waiting := self._pulls.pop(pin, None)) is not None:
             waiting.set()
         peer = self.runner.inbox.peers.get(receiver)
         if peer is None or peer.gone or self._closed:
             return
         if receiver not in self._pushers:
-            self._pushers[receiver] = Pusher(self._dialer, peer.address)
-        self._pushers[receiver].push(wire.frame(body, Parcel(session=peer.session, pin=pin, source=self._serial)))
+            self._pushers[receiver] = Pusher(self._dialer, peer, self._serial)
+        if self._pushers[receiver].push(pin, body, nbytes):
+            self.runner.executor.counters.bytes_sent_shared += nbytes
 
     def _set_view(self, command: Command) -> None:
         peers = {peer.serial: peer for peer in command.view.peers}
         self._serial = next((peer.serial for peer in peers.values() if peer.session == self.key), 0)
         self.runner.inbox.set_view(peers)
         for serial in [serial for serial in self._pushers if serial not in peers or peers[serial].gone]:
-            self._pushers.pop(serial).task.cancel()
+            self._pushers.pop(serial).close()

@@ -16,7 +16,7 @@ from farhand.cluster import door, segments
 from farhand.protos import encoding
 from farhand.protos.errors import Failure
 from farhand.worker.memory import Memory
-from farhand.worker.runner import Runner
+from farhand.worker.session import Session
 
 _MAX_GIVEN = 64  # Per session: memory that has come ahead of the instruction that names it.
 
@@ -24,9 +24,10 @@ _MAX_GIVEN = 64  # Per session: memory that has come ahead of the instruction th
 class Doorkeeper:
     """The event loop owns every field. `name` is empty where shared memory is off or cannot be had."""
 
-    def __init__(self, find: Callable[[bytes], Runner | None]) -> None:
+    def __init__(self, find: Callable[[bytes], Session | None]) -> None:
         self._find, self._loop = find, asyncio.get_running_loop()
         self._open: set[socket.socket] = set()
+        self._lines: set[socket.socket] = set()  # Those that stay open.
         self.name = ""
         if segments.enabled():
             with contextlib.suppress(OSError):
@@ -48,6 +49,7 @@ class Doorkeeper:
     def _drop(self, connection: socket.socket) -> None:
         if connection in self._open:
             self._open.remove(connection)
+            self._lines.discard(connection)
             self._loop.remove_reader(connection)
         connection.close()
 
@@ -58,22 +60,43 @@ class Doorkeeper:
             return
         except OSError:  # Out of descriptors. The caller stays queued, so looking again at once would spin.
             self._loop.remove_reader(listener)
-            self._loop.call_later(door.TIMEOUT, lambda: listener in self._open and self._watch(listener, self._accept))
+            self._loop.call_later(door.TIMEOUT, self._listen_again, listener)
             return
         try:
             door.check_same_user(connection)
         except OSError:
             return self._drop(connection)
         self._watch(connection, self._serve)
-        self._loop.call_later(2 * door.TIMEOUT, self._drop, connection)
+        self._loop.call_later(2 * door.TIMEOUT, lambda: None if connection in self._lines else self._drop(connection))
+
+    def _listen_again(self, listener: socket.socket) -> None:
+        if listener in self._open:
+            self._watch(listener, self._accept)
+
+    def _read_line(self, connection: socket.socket, key: bytes, sender: int) -> None:
+        try:
+            data = connection.recv(door.PUSHED.size + door.MAX_PUSH_BYTES)
+            pin, nbytes = door.PUSHED.unpack_from(data)
+        except BlockingIOError:
+            return
+        except (OSError, struct.error):
+            return self._drop(connection)
+        if (session := self._find(key)) is None:
+            return self._drop(connection)
+        session.runner.executor.counters.bytes_received_shared += nbytes
+        session.deliver(sender, pin, memoryview(data)[door.PUSHED.size :])
 
     def _serve(self, connection: socket.socket) -> None:
         descriptors: list[int] = []
         with contextlib.suppress(OSError, struct.error):
             data, descriptors, _, _ = socket.recv_fds(connection, door.REQUEST.size, 1)
             verb, key, number = door.REQUEST.unpack(data)
-            if (runner := self._find(key)) is None:
+            session = self._find(key)
+            if (runner := None if session is None else session.runner) is None:
                 pass
+            elif verb == door.PUSH and not descriptors:
+                self._lines.add(connection)
+                return self._loop.add_reader(connection, self._read_line, connection, key, number)
             elif verb == door.GIVE and descriptors and len(runner.given) < _MAX_GIVEN:
                 segment = segments.Segment(descriptors[0], writable=False)
                 connection.send(b"+")  # It fails if the client has stopped waiting and gone over to chunks.
