@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from farhand.client import html, local, reading, scope

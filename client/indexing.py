@@ -38,8 +38,8 @@ def _part(part: Any, arrays: list[Any]) -> KeyPart:
 
 
 def _bound(bound: Any) -> int | None:
-    if bound is None:
-        return None
+    if bound is None or (type(bound) is int and -sys.maxsize <= bound <= sys.maxsize):
+        return bound
     try:
         # Clamping changes no slice of a real array, and keeps the number within what the wire carries.
         return max(-sys.maxsize, min(operator.index(bound), sys.maxsize))

@@ -127,6 +127,9 @@ class Session:
         return StaleHandleError(message, task=self.task)
 
     def wait_for_room(self, deadline: float | None = None, *, for_bytes: bool = False) -> None:
+        if not for_bytes and self.queue.qsize() < self.room:
+            return
+
         def roomy() -> bool:
             heavy = for_bytes and self.has_work and self.bytes_issued - self.bytes_confirmed > MAX_QUEUED_BYTES
             return not heavy and self.queue.qsize() < MAX_QUEUED

@@ -66,13 +66,19 @@ _calls: dict[tuple[Any, ...], Call] = {}
 
 
 def freeze(attrs: dict[str, Any]) -> tuple[Any, ...]:
-    return (*attrs, *[value if type(value) in _PLAIN else _frozen(value) for value in attrs.values()])
+    key: list[Any] = [*attrs]
+    for value in attrs.values():
+        kind = type(value)
+        key.append(value if kind in _PLAIN else (bool, value) if kind is bool else _frozen(value))
+    return tuple(key)
 
 
 def _frozen(value: Any) -> Any:
     """A key that tells apart what equality does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
     kind = type(value)
     if kind is tuple or kind is list:
+        if _PLAIN.issuperset(map(type, value)):
+            return tuple(value)
         return tuple([part if type(part) in _PLAIN else _frozen(part) for part in value])
     if kind is bool:
         return (bool, value)

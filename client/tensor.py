@@ -10,7 +10,8 @@ import contextlib
 import sys
 import threading
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ from farhand.protos.errors import InvalidArgumentError
 from farhand.worker.memory import held_alone
 
 
-class _Step(NamedTuple):
+@dataclass(slots=True, eq=False)
+class _Step:
     before: _Step | None
     op: Op
     attrs: dict[str, Any]
@@ -46,6 +48,7 @@ class Tensor(Array, Mutation):
     _outline: Value  # Stands in for it then.
     _root: Tensor | None = None
     _step: _Step | None = None
+    _views: set[_ViewRef] | None = None  # A root's, for those that have a value.
     _read_only = ""  # Why it refuses writes.
 
     def __init__(self) -> None:
@@ -119,7 +122,8 @@ class Tensor(Array, Mutation):
         return lock
 
     def _watch(self, view: Tensor) -> None:
-        views = self.__dict__.setdefault("_views", set())
+        if (views := self._views) is None:
+            views = self.__dict__.setdefault("_views", set())
         views.add(_ViewRef(view, views.discard))
 
     def _forget(self) -> None:
@@ -128,11 +132,11 @@ class Tensor(Array, Mutation):
             self._value = None
 
     def _forget_views(self) -> None:
-        views = self.__dict__.get("_views", ())
-        for reference in tuple(views):
-            if (view := reference()) is not None:
-                view._forget()
-            views.discard(reference)
+        if views := self._views:
+            for reference in tuple(views):
+                if (view := reference()) is not None:
+                    view._forget()
+                views.discard(reference)
 
     def _repoint(self, value: Value) -> None:
         self._forget_views()
@@ -175,7 +179,7 @@ class Tensor(Array, Mutation):
                     self._value = dispatch.run(indexing.assign, operands, attrs, sites.here())[0]
 
     def _live_views(self) -> list[Tensor]:
-        return [view for reference in tuple(self.__dict__.get("_views", ())) if (view := reference()) is not None]
+        return [view for reference in tuple(self._views or ()) if (view := reference()) is not None]
 
     def _is_viewed_by(self, other: Any, attrs: dict[str, Any]) -> bool:
         if type(other) is not Tensor or other._step is None or other._root is not self._writable_root():

@@ -62,7 +62,7 @@ def test_ops_inside_a_traced_function_have_their_own_events_in_each_profile(ctx,
         assert all(whole["ts"] <= op["ts"] <= whole["ts"] + whole["dur"] for op in trace.on(TASK_0, "op"))
 
 
-@pytest.mark.parametrize("size", [4, 1 << 19])
+@pytest.mark.parametrize("size", [4, 1 << 15, 1 << 19])  # Inline, in chunks, and as shared memory.
 def test_copies_are_arrows_and_waits_are_events(ctx, path, size):
     with ctx.profile(path):
         x = fh.asarray(np.ones(size), device=TASK_0)
@@ -72,7 +72,7 @@ def test_copies_are_arrows_and_waits_are_events(ctx, path, size):
     assert trace.names(TASK_1, "wait") == [f"wait for {TASK_0}"]
     assert f"wait for {TASK_1}" in trace.names(CLIENT, "wait")
     assert trace.on(TASK_1, "receive")[0]["args"]["bytes"] == 8 * size
-    assert ("upload chunk" in trace.names(TASK_0, "receive")) == (size > 4)
+    assert ("upload chunk" in trace.names(TASK_0, "receive")) == (size == 1 << 15)
 
 
 def test_a_clock_that_is_ahead_is_placed_between_the_tightest_readings():

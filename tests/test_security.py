@@ -23,6 +23,7 @@ from farhand._cli.keygen import make_bundle
 from farhand.cluster.access import Access
 from farhand.cluster.channels import Dialer
 from farhand.cluster.credentials import Credentials
+from farhand.cluster.door import Door
 from farhand.cluster.transfer import Source
 from farhand.errors import FailedPreconditionError, InvalidArgumentError, UnauthenticatedError, UnavailableError
 from farhand.protos import wire, worker_pb2
@@ -145,7 +146,7 @@ def test_uploads_pushes_pulls_and_fetches_go_over_tls(tls_cluster):
 def test_a_peer_that_pulls_with_other_credentials_is_told_why(tls_cluster, theirs):
     dialer = Dialer(Access(tls_cluster.token, Credentials.load(theirs)), 10)
     with (
-        contextlib.closing(Source(dialer, TASK_0, tls_cluster.address(TASK_0), b"session")) as source,
+        contextlib.closing(Source(dialer, TASK_0, tls_cluster.address(TASK_0), b"session", Door("", b""))) as source,
         pytest.raises(UnauthenticatedError, match="do not trust"),
     ):
         source.pull(1)

@@ -21,6 +21,7 @@ EVENT = struct.Struct("<6q")  # Label, start, end, site, the number that both en
 _INSTRUCTIONS: dict[int, tuple[str, str, int | None, int | None]] = {
     wire.PUT: ("receive", "upload", 0, 1),
     wire.UPLOAD: ("receive", "upload", 0, 1),
+    wire.MAP: ("receive", "upload", 0, 1),
     wire.SEND: ("send", "send", None, 0),
     wire.RECEIVE: ("receive", "receive", 0, 3),
     wire.FETCH: ("send", "fetch", None, 0),
