@@ -47,7 +47,13 @@ STRICTER = {
 
 def assigned(xp, x, key, value):
     x = xp.asarray(x, copy=True)
-    x[key] = value
+    with warnings.catch_warnings():
+        # NumPy before 2.4 only warns of an array that is given for one element, and later versions refuse it.
+        warnings.filterwarnings("error", "Conversion of an array with ndim > 0", DeprecationWarning)
+        try:
+            x[key] = value
+        except DeprecationWarning as warning:
+            raise ValueError(str(warning)) from None
     return x
 
 
