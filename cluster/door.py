@@ -19,7 +19,7 @@ from farhand.protos import wire
 
 GIVE, TAKE, PUSH = 1, 2, 3
 REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin or sender's serial.
-PUSHED = struct.Struct("<QQ")  # What precedes each small parcel on a line: its pin, and the bytes of its arrays.
+PUSHED = struct.Struct("<Q")  # The pin that precedes each small parcel on a line.
 MAX_PUSH_BYTES = wire.INLINE_BYTES + 16 * wire.KIB
 MAX_DESCRIPTORS = 32
 TIMEOUT = 0.5

@@ -32,7 +32,7 @@ class Inbox:
         self._executor, self._dialer = executor, dialer
         self._lock = threading.Lock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._parcels: OrderedDict[int, bytes | memoryview] = OrderedDict()
+        self._parcels: OrderedDict[int, tuple[bytes | memoryview, bool]] = OrderedDict()
         self._bytes = 0
         self._too_late: OrderedDict[int, None] = OrderedDict()
         self._awaited = 0
@@ -44,22 +44,23 @@ class Inbox:
         self._unreachable: dict[int, tuple[int, str]] = {}
         self.failed_copies = 0
 
-    def deliver(self, sender: int, pin: int, body: memoryview) -> None:
+    def deliver(self, sender: int, pin: int, body: memoryview, by_door: bool) -> None:
         with self._lock:
             self._silent.discard(sender)
             if pin in self._too_late:
                 del self._too_late[pin]
             elif pin not in self._parcels:
-                self._parcels[pin] = kept = body if self._bytes + len(body) <= _MAX_BYTES else b""
+                kept = body if self._bytes + len(body) <= _MAX_BYTES else b""
+                self._parcels[pin] = kept, by_door
                 self._bytes += len(kept)
                 if len(self._parcels) > _MAX_PARCELS:
-                    self._bytes -= len(self._parcels.popitem(last=False)[1])
+                    self._bytes -= len(self._parcels.popitem(last=False)[1][0])
                 if pin == self._awaited:
                     self._bell.put(None)
 
     def holds(self, pin: int) -> bool:
         """Whether the whole parcel is here."""
-        return bool(self._parcels.get(pin))
+        return bool(self._parcels.get(pin, (b"",))[0])
 
     def is_on_its_way(self, sender: int, pin: int) -> bool:
         return pin not in self._parcels and sender not in self._silent and self._obstacle(sender) is None
@@ -72,19 +73,19 @@ class Inbox:
             if self._pulling is not None and (error := self._obstacle(self._pulling[0])) is not None:
                 self._pulling[1].interrupt(error)
 
-    def collect(self, sender: int, pin: int, known_failures: int) -> list[encoding.Item]:
-        """Waits for a parcel, or raises why it cannot come."""
-        body = self._await_push(sender, pin)
+    def collect(self, sender: int, pin: int, known_failures: int) -> tuple[list[encoding.Item], bool]:
+        """Waits for a parcel, or raises why it cannot come. Also says whether it was pushed through the door."""
+        body, by_door = self._await_push(sender, pin)
         if self._executor.skipping:
             raise cancelled()
         if body:
-            return encoding.unpack_parcel(body)
+            return encoding.unpack_parcel(body), by_door
         # Copies issued before the client heard that this sender is cut off fail together, not after a timeout each.
         failures, reason = self._unreachable.get(sender, (0, ""))
         if known_failures < failures and sender in self.peers:
             raise UnavailableError(reason, task=self.peers[sender].task)
         try:
-            return self._pull(sender, pin)
+            return self._pull(sender, pin), False
         except UnavailableError as error:
             self._unreachable[sender] = self.failed_copies + 1, str(error)
             raise
@@ -107,21 +108,21 @@ class Inbox:
             return UnavailableError(f"{peer.task} ({peer.address}) cannot be reached", task=peer.task)
         return None
 
-    def _await_push(self, sender: int, pin: int) -> bytes | memoryview:
+    def _await_push(self, sender: int, pin: int) -> tuple[bytes | memoryview, bool]:
         deadline = time.monotonic() + _PUSH_WAIT
         while True:
             with self._lock:
                 self._awaited = 0
-                if (body := self._parcels.pop(pin, None)) is not None:
-                    self._bytes -= len(body)
-                    return body
+                if (parcel := self._parcels.pop(pin, None)) is not None:
+                    self._bytes -= len(parcel[0])
+                    return parcel
                 remaining = deadline - time.monotonic()
                 if remaining <= 0 or sender in self._silent or self._obstacle(sender):
                     self._silent.add(sender)
                     self._too_late[pin] = None
                     if len(self._too_late) > _MAX_PARCELS:
                         self._too_late.popitem(last=False)
-                    return b""
+                    return b"", False
                 self._awaited = pin
             with contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=remaining)

@@ -29,11 +29,11 @@ class Pusher:
         self._news = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def push(self, pin: int, body: bytes, nbytes: int) -> bool:
+    def push(self, pin: int, body: bytes) -> bool:
         """Returns whether it went through the door."""
         if self._line is not None and len(body) <= door.MAX_PUSH_BYTES:
             try:
-                self._line.sendmsg([door.PUSHED.pack(pin, nbytes), body], (), socket.MSG_NOSIGNAL)
+                self._line.sendmsg([door.PUSHED.pack(pin), body], (), socket.MSG_NOSIGNAL)
                 return True
             except BlockingIOError:
                 pass

@@ -183,14 +183,15 @@ class Runner:
         for handle in outputs:
             self.executor.put(handle, failure)
 
-    def _arrive(self, outputs: tuple[int, ...], items: list[encoding.Item]) -> None:
+    def _arrive(self, outputs: tuple[int, ...], items: list[encoding.Item], by_door: bool = False) -> None:
         for item in items if self._task.memory.limit is not None else ():
             self._task.memory.track(item)
         for handle, item in zip(outputs, items, strict=True):
             self.executor.put(handle, item)
         self.executor.counters.bytes_received += (nbytes := encoding.nbytes(items))
-        if nbytes >= MIN_BYTES:
-            self.executor.counters.bytes_received_shared += encoding.nbytes(list(filter(segment_of, items)))
+        if by_door or nbytes >= MIN_BYTES:
+            shared = nbytes if by_door else encoding.nbytes(list(filter(segment_of, items)))
+            self.executor.counters.bytes_received_shared += shared
 
     def _put(self, item: Any) -> None:
         site, output, value = item
@@ -252,7 +253,7 @@ class Runner:
     def _receive(self, item: Any) -> None:
         site, outputs, sender, pin, known_failures = item
         try:
-            self._arrive(outputs, self.inbox.collect(sender, pin, known_failures))
+            self._arrive(outputs, *self.inbox.collect(sender, pin, known_failures))
         except (Error, MemoryError) as error:
             peer = self.inbox.peers.get(sender)
             self._fail_copy(outputs, error, f"copy from {peer.task if peer else 'a task'} to {self._task.name}", site)

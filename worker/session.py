@@ -105,8 +105,8 @@ class Session:
         self._replying = False
         return self._progress is not before
 
-    def deliver(self, sender: int, pin: int, body: memoryview) -> None:
-        self.runner.inbox.deliver(sender, pin, body)
+    def deliver(self, sender: int, pin: int, body: memoryview, *, by_door: bool = False) -> None:
+        self.runner.inbox.deliver(sender, pin, body, by_door)
         if pin == self._shortcut.awaited:
             self._shortcut.advance()
 
@@ -172,7 +172,7 @@ class Session:
             return
         if receiver not in self._pushers:
             self._pushers[receiver] = Pusher(self._dialer, peer, self._serial)
-        if self._pushers[receiver].push(pin, body, nbytes):
+        if self._pushers[receiver].push(pin, body):
             self.runner.executor.counters.bytes_sent_shared += nbytes
 
     def _set_view(self, command: Command) -> None:

@@ -76,15 +76,14 @@ class Doorkeeper:
     def _read_line(self, connection: socket.socket, key: bytes, sender: int) -> None:
         try:
             data = connection.recv(door.PUSHED.size + door.MAX_PUSH_BYTES)
-            pin, nbytes = door.PUSHED.unpack_from(data)
+            [pin] = door.PUSHED.unpack_from(data)
         except BlockingIOError:
             return
         except (OSError, struct.error):
             return self._drop(connection)
         if (session := self._find(key)) is None:
             return self._drop(connection)
-        session.runner.executor.counters.bytes_received_shared += nbytes
-        session.deliver(sender, pin, memoryview(data)[door.PUSHED.size :])
+        session.deliver(sender, pin, memoryview(data)[door.PUSHED.size :], by_door=True)
 
     def _serve(self, connection: socket.socket) -> None:
         descriptors: list[int] = []
