@@ -126,7 +126,9 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
 def costs(op: Op, results: list[Meta | None], involved: list[Meta | None]) -> tuple[int, bool]:
     """The bytes that a call allocates, if they are worth checking first, and whether it is sure to be quick."""
     nbytes = 0 if op.view or op.stateful else sum(known.nbytes for known in results if known is not None)
-    quick = op.bounded and all(known is not None and known.nbytes < wire.LARGE_BYTES for known in involved)
+    quick = op.bounded and all(
+        known is not None and max(known.nbytes, 4 * known.size) < wire.LARGE_BYTES for known in involved
+    )
     return min(nbytes, 2**63) if nbytes >= wire.LARGE_BYTES else 0, quick
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from farhand.cluster import segments
 from farhand.protos import wire
@@ -21,7 +22,7 @@ GIVE, TAKE, PUSH = 1, 2, 3
 REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin or sender's serial.
 PUSHED = struct.Struct("<Q")  # The pin that precedes each small parcel on a line.
 MAX_PUSH_BYTES = wire.INLINE_BYTES + 16 * wire.KIB
-MAX_DESCRIPTORS = 32
+MAX_ARRAYS = 32  # Shared ones, in one parcel.
 TIMEOUT = 0.5
 
 
@@ -55,10 +56,10 @@ class Door:
                 return False
         return self._near
 
-    def give(self, handle: int, descriptor: int) -> None:
+    def give(self, handle: int, stripes: Sequence[int]) -> None:
         """Leaves memory with the worker, for an instruction that follows."""
         with self._connected() as connection:
-            socket.send_fds(connection, [REQUEST.pack(GIVE, self._session, handle)], [descriptor])
+            socket.send_fds(connection, [REQUEST.pack(GIVE, self._session, handle)], stripes)
             if not connection.recv(1):
                 raise OSError(errno.EAGAIN, "the worker did not take the memory")
 
@@ -66,11 +67,13 @@ class Door:
         """The memory of an offered parcel's shared arrays, in order."""
         with self._connected() as connection:
             connection.send(REQUEST.pack(TAKE, self._session, pin))
-            descriptors = socket.recv_fds(connection, 1, MAX_DESCRIPTORS)[1]
+            # A zero, and then how many stripes each array has.
+            counts, descriptors, _, _ = socket.recv_fds(connection, 1 + MAX_ARRAYS, MAX_ARRAYS * segments.MAX_STRIPES)
         try:
-            if len(descriptors) != count:
+            if len(counts) != 1 + count or len(descriptors) != sum(counts):
                 raise OSError(errno.EMFILE, "the descriptors did not all arrive")
-            return [segments.Segment(descriptor, writable=writable) for descriptor in descriptors]
+            bounds = itertools.pairwise(itertools.accumulate(counts))
+            return [segments.Segment(descriptors[start:end], writable=writable) for start, end in bounds]
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)

@@ -7,13 +7,18 @@ which the caller goes through gRPC instead.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
+import io
+import itertools
 import math
 import mmap
 import os
 import sys
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +27,15 @@ from numpy.typing import NDArray
 from farhand.protos import encoding, wire
 
 MIN_BYTES = 1 * wire.MIB  # Below this, chunks are as fast.
-_MAX_MAPPINGS = 16_384  # A quarter of Linux's default.
+# Linux writes to one such file from one thread at a time, so a large array is several, mapped side by side.
+MAX_STRIPES = 4
+_MIN_STRIPE = 16 * wire.MIB
+_MAP_FIXED = 0x10
+_MAX_MAPPINGS = 8192  # With their stripes, at most half of what Linux allows by default.
 _mappings: set[int] = set()
 _descriptors: set[int] = set()
+
+Location = tuple[Sequence[int], int]
 
 
 def enabled() -> bool:
@@ -47,30 +58,37 @@ def _seals() -> int:
     return fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 
 
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc().mmap(address, size, protection, flags | mmap.MAP_PRIVATE, descriptor, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), "the memory cannot be mapped")
+    return mapped
+
+
 class Segment:
     """A mapping, as the base of arrays. A writable one is private: writing to it copies the page, for this process.
 
-    A read-only one keeps its descriptor, if there are plenty left, so that it can be passed on.
+    A read-only one keeps its descriptors, if there are plenty left, so that it can be passed on.
     """
 
-    descriptor: int | None = None
+    descriptors: Sequence[int] = ()
     address = 0
 
-    def __init__(self, descriptor: int, *, writable: bool) -> None:
-        """The caller goes on owning `descriptor`."""
+    def __init__(self, stripes: Sequence[int], *, writable: bool) -> None:
+        """The caller goes on owning the descriptors in `stripes`."""
         import fcntl
 
-        if fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _seals() != _seals():
+        if any(fcntl.fcntl(stripe, fcntl.F_GET_SEALS) & _seals() != _seals() for stripe in stripes):
             raise OSError(errno.EPERM, "the memory is not sealed")
         if len(_mappings) >= _MAX_MAPPINGS:
             raise OSError(errno.ENOMEM, "too many mappings")
-        self.nbytes = os.fstat(descriptor).st_size
-        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        address = _libc().mmap(None, self.nbytes, protection, mmap.MAP_PRIVATE, descriptor, 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), "the memory cannot be mapped")
-        self.address, self._unmap = address, _libc().munmap
+        sizes = [os.fstat(stripe).st_size for stripe in stripes]
+        self.nbytes, self._unmap = sum(sizes), _libc().munmap
+        self.address = address = _map(None, self.nbytes, 0, mmap.MAP_ANONYMOUS, -1)
         _mappings.add(address)
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        for stripe, size, start in zip(stripes, sizes, itertools.accumulate(sizes, initial=address), strict=False):
+            _map(start, size, protection, _MAP_FIXED, stripe)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -78,8 +96,10 @@ class Segment:
             "data": (address, not writable),
         }
         if not writable and _has_spare_descriptors():
-            self.descriptor = os.dup(descriptor)
-            _descriptors.add(self.descriptor)
+            self.descriptors = kept = []
+            for stripe in stripes:
+                kept.append(os.dup(stripe))
+                _descriptors.add(kept[-1])
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
         end = offset + math.prod(shape) * dtype.itemsize
@@ -91,9 +111,9 @@ class Segment:
     def __del__(
         self, close: Any = os.close, mappings: set[int] = _mappings, descriptors: set[int] = _descriptors
     ) -> None:
-        if self.descriptor is not None:
-            descriptors.discard(self.descriptor)
-            close(self.descriptor)
+        for descriptor in self.descriptors:
+            descriptors.discard(descriptor)
+            close(descriptor)
         if self.address:
             mappings.discard(self.address)
             self._unmap(self.address, self.nbytes)
@@ -111,29 +131,61 @@ def segment_of(array: Any) -> Segment | None:
     return array if type(array) is Segment else None
 
 
-def location(array: Any) -> tuple[int, int] | None:
-    """The descriptor and offset by which another process can map this array as it is. They last as long as it does."""
+def location(array: Any) -> Location | None:
+    """The descriptors and offset by which another process can map this array as it is. They last as long as it does."""
     if not isinstance(array, np.ndarray) or not array.flags.c_contiguous or (segment := segment_of(array)) is None:
         return None
     # A small slice would keep all the rest alive in the receiver.
-    if segment.descriptor is None or array.nbytes < segment.nbytes // 2:
+    if not segment.descriptors or array.nbytes < segment.nbytes // 2:
         return None
-    return segment.descriptor, array.__array_interface__["data"][0] - segment.address
+    return segment.descriptors, array.__array_interface__["data"][0] - segment.address
 
 
 def share(array: NDArray[Any]) -> NDArray[Any]:
     """A read-only copy that has a `location`."""
-    import fcntl
-
     if not _has_spare_descriptors():
         raise OSError(errno.EMFILE, "too many shared arrays")
-    descriptor = os.memfd_create("farhand", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    parts = [array]
+    if (
+        array.flags.c_contiguous
+        and (count := min(MAX_STRIPES, len(os.sched_getaffinity(0)), array.nbytes // _MIN_STRIPE)) > 1
+    ):
+        step = -(-array.nbytes // count // wire.MIB) * wire.MIB // array.itemsize
+        parts = [array.reshape(-1)[start : start + step] for start in range(0, array.size, step)]
+    # Files, so that each closes itself when the last thread lets go of it, even after Ctrl-C.
+    files = [io.FileIO(os.memfd_create("farhand", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w") for _ in parts]
+    stop = threading.Event()
+    helpers = [
+        threading.Thread(target=_fill, args=(*job, stop), name="farhand-share", daemon=True)
+        for job in zip(files[1:], parts[1:], strict=True)
+    ]
     try:
+        for helper in helpers:
+            helper.start()
+        _fill(files[0], parts[0], stop)
+        for helper in helpers:
+            helper.join()
+        return Segment([file.fileno() for file in files], writable=False).array(
+            array.shape, encoding.supported(array.dtype)
+        )
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, "no thread can be started") from error
+    finally:
+        stop.set()
+        for file, busy in zip(files, [False, *(helper.is_alive() for helper in helpers)], strict=True):
+            if not busy:
+                file.close()
+
+
+def _fill(file: io.FileIO, array: NDArray[Any], stop: threading.Event) -> None:
+    """Seals the file only if all went well, so that mapping it is the check."""
+    import fcntl
+
+    with contextlib.suppress(OSError, ValueError):
         for piece in encoding.pieces(array):
             remaining = encoding.raw(piece)
             while remaining:
-                remaining = remaining[os.write(descriptor, remaining) :]
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _seals() | fcntl.F_SEAL_SEAL)
-        return Segment(descriptor, writable=False).array(array.shape, encoding.supported(array.dtype))
-    finally:
-        os.close(descriptor)
+                if stop.is_set():
+                    return
+                remaining = remaining[file.write(remaining) :]
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, _seals() | fcntl.F_SEAL_SEAL)

@@ -147,3 +147,18 @@ def test_asking_for_a_gradient_through_a_call_harms_nothing(ctx):
     with pytest.raises(fh.errors.InvalidArgumentError, match="custom_gradient"):
         fh.grad(lambda x: fh.call(lambda a: a * 2, x, device=TASK_0))(x)
     assert x.item() == 3
+
+
+def test_a_slow_finalizer_holds_up_no_other_context(ctx, shared_cluster, tmp_path):
+    class Slow:
+        def __del__(self):
+            (tmp_path / "started").touch()
+            wait_until((tmp_path / "released").exists)
+
+    handle = fh.call(Slow, device=TASK_0, keep=True)
+    ctx.sync()
+    del handle
+    wait_until((tmp_path / "started").exists)
+    with fh.connect(shared_cluster, timeout=10):
+        assert fh.ones(1, device=TASK_0).numpy(10) == 1
+    (tmp_path / "released").touch()

@@ -63,7 +63,7 @@ def test_any_layout_and_byte_order_arrives_whole(ctx, shape):
 
 def test_a_parcel_may_mix_large_small_and_failed_values(ctx):
     def f(x):
-        parts = [x + n for n in range(door.MAX_DESCRIPTORS + 2)] + [x[0], fh.linalg.inv(x[:2, :2] * 0.0)]
+        parts = [x + n for n in range(door.MAX_ARRAYS + 2)] + [x[0], fh.linalg.inv(x[:2, :2] * 0.0)]
         return [part.to_device(TASK_1) for part in parts]
 
     *large, small, failed = fh.function(f)(fh.asarray(DATA[:256], device=TASK_0))
@@ -71,6 +71,19 @@ def test_a_parcel_may_mix_large_small_and_failed_values(ctx):
     assert small.tolist() == DATA[0].tolist()
     with pytest.raises(np.linalg.LinAlgError):
         failed.numpy()
+
+
+def test_an_array_that_is_written_in_stripes_arrives_whole(ctx):
+    data = np.arange(5_000_003, dtype=">i8")
+    x = fh.asarray(data, device=TASK_0)
+    for moved, expected in ((x, data), (x[1000:], data[1000:]), (x + 1, data + 1)):
+        np.testing.assert_array_equal(moved.to_device(TASK_1).numpy(), expected)
+
+
+def test_a_copy_takes_no_room_from_a_program_that_fits_its_limit():
+    with fh.LocalCluster({"worker": 2}, memory_limit="10MiB") as cluster, fh.connect(cluster):
+        x = fh.ones(DATA.shape, device=TASK_0)
+        assert (x + fh.sum(x.to_device(TASK_1)[0, :2]).to_device(TASK_0))[0, 0].item() == 3
 
 
 def test_fetched_arrays_hold_no_descriptors(ctx):
@@ -125,7 +138,7 @@ def test_the_door_needs_a_sessions_key_and_sealed_memory(ctx):
     for attempt in (
         lambda: stranger.give(1, segments.location(sealed)[0]),
         lambda: stranger.take(1, 1, writable=False),
-        lambda: session.door.give(1, unsealed),
+        lambda: session.door.give(1, [unsealed]),
     ):
         with pytest.raises(OSError, match="did not"):
             attempt()

@@ -18,6 +18,7 @@ from farhand.protos.errors import CancelledError, Failure, NotFoundError
 from farhand.worker import variables
 from farhand.worker.counters import Counters
 from farhand.worker.task import Task
+from farhand.worker.user_code import Kept
 from farhand.worker.variables import Handle, Owner
 
 _GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY = range(5)
@@ -166,6 +167,8 @@ class Executor:
         return self.failed.get(handle) or Failure("NotFoundError", f"there is no handle {handle!r}", self.task.name)
 
     def put(self, handle: int, value: Any) -> None:
+        if type(value) is Kept:
+            self.quick.discard(wire.FREE)  # Freeing it runs the user's finalizers.
         (self.failed if isinstance(value, Failure) else self.table)[handle] = value
 
     def clear(self) -> None:

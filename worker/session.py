@@ -93,6 +93,8 @@ class Session:
         if command.HasField("view"):
             self._set_view(command)
         self.runner.cancel(command.cancels)
+        if self._shortcut.awaited and not command.number:
+            self._shortcut.advance()  # A cancel or a new view may have made its wait pointless.
         number = command.number
         if not number or not self._commands.accept(number):
             return False

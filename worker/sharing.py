@@ -15,7 +15,7 @@ from typing import Any
 from farhand.cluster import door, segments
 from farhand.protos import encoding
 from farhand.protos.errors import Failure
-from farhand.worker.memory import Memory
+from farhand.worker.memory import Memory, owner
 from farhand.worker.session import Session
 
 _MAX_GIVEN = 64  # Per session: memory that has come ahead of the instruction that names it.
@@ -88,7 +88,7 @@ class Doorkeeper:
     def _serve(self, connection: socket.socket) -> None:
         descriptors: list[int] = []
         with contextlib.suppress(OSError, struct.error):
-            data, descriptors, _, _ = socket.recv_fds(connection, door.REQUEST.size, 1)
+            data, descriptors, _, _ = socket.recv_fds(connection, door.REQUEST.size, segments.MAX_STRIPES)
             verb, key, number = door.REQUEST.unpack(data)
             session = self._find(key)
             if (runner := None if session is None else session.runner) is None:
@@ -97,13 +97,14 @@ class Doorkeeper:
                 self._lines.add(connection)
                 return self._loop.add_reader(connection, self._read_line, connection, key, number)
             elif verb == door.GIVE and descriptors and len(runner.given) < _MAX_GIVEN:
-                segment = segments.Segment(descriptors[0], writable=False)
+                segment = segments.Segment(descriptors, writable=False)
                 connection.send(b"+")  # It fails if the client has stopped waiting and gone over to chunks.
                 runner.given[number] = segment
             elif verb == door.TAKE:
-                items = runner.executor.offers.get(number, [])
+                items = list(runner.executor.offers.get(number, []))
                 shared = [(item, where[0]) for item, where in zip(items, _locations(items), strict=True) if where]
-                socket.send_fds(connection, [b"+"], [descriptor for _, descriptor in shared])
+                counts = bytes([0, *(len(stripes) for _, stripes in shared)])
+                socket.send_fds(connection, [counts], [stripe for _, stripes in shared for stripe in stripes])
                 runner.executor.counters.bytes_sent_shared += encoding.nbytes([item for item, _ in shared])
         for descriptor in descriptors:
             os.close(descriptor)
@@ -114,15 +115,21 @@ def _is_large(item: encoding.Item) -> bool:
     return not isinstance(item, Failure) and item.nbytes >= segments.MIN_BYTES
 
 
-def _locations(items: list[encoding.Item]) -> list[tuple[int, int] | None]:
-    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_DESCRIPTORS]
+def _is_worth_copying(array: Any) -> bool:
+    return segments.location(array) is None and array.nbytes <= owner(array).nbytes
+
+
+def _locations(items: list[encoding.Item]) -> list[segments.Location | None]:
+    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_ARRAYS]
     return [segments.location(item) if index in large else None for index, item in enumerate(items)]
 
 
 async def shared_offsets(items: list[encoding.Item], memory: Memory) -> list[int | None]:
     """Moves a parcel's large arrays into shared memory where it can, and says where each begins there."""
-    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_DESCRIPTORS]
-    if unshared := [index for index in large if segments.location(items[index]) is None]:
+    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_ARRAYS]
+    # Under a memory limit, a copy would take room that the program may be counting on. A broadcast would grow.
+    unshared = [index for index in large if _is_worth_copying(items[index])] if memory.limit is None else []
+    if unshared:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
@@ -130,8 +137,7 @@ async def shared_offsets(items: list[encoding.Item], memory: Memory) -> list[int
             with contextlib.suppress(OSError, MemoryError):
                 for index in unshared:
                     item: Any = items[index]
-                    memory.check(item.nbytes)
-                    items[index] = memory.track(segments.share(item))
+                    items[index] = segments.share(item)
             with contextlib.suppress(RuntimeError):  # The server has stopped.
                 done.set_result(None)
 

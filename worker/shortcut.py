@@ -18,7 +18,9 @@ import numpy as np
 from farhand.protos import encoding, wire
 from farhand.worker.runner import Runner
 
-_SLICE = 2 * 256
+_SLICE = 2 * 64
+_TURN = 0.001  # How long it goes on before other sessions get a turn.
+_TOO_SLOW = 0.02  # A slice that takes this long was not made of quick ops after all.
 _MAX_BYTES = 256 * wire.KIB
 _PUSH_WAIT = 0.05
 _POLL = 0.002
@@ -52,7 +54,7 @@ class Shortcut:
         self.awaited = 0
         if self._batches:
             try:
-                self._quiet.run(self._run_slice)
+                self._quiet.run(self._take_turn)
             except Exception as error:
                 self._batches.clear()
                 self._runner.breach(error)
@@ -66,11 +68,22 @@ class Shortcut:
             self._runner.submit(raw, batch[self._position :] if self._position else batch)
             self._position = 0
 
-    def _run_slice(self) -> None:
+    def _take_turn(self) -> None:
+        began = self._loop.time()
+        while self._run_slice():
+            if (elapsed := self._loop.time() - began) > _TOO_SLOW:
+                return self.give_up()
+            if elapsed > _TURN:
+                self._loop.call_soon(self.advance)
+                return
+
+    def _run_slice(self) -> bool:
+        """Returns whether there is more that could run now."""
         runner, (raw, batch) = self._runner, self._batches[0]
         if type(batch) is memoryview:
             if raw or runner.uploading or len(batch) > _MAX_BYTES:
-                return self.give_up()
+                self.give_up()
+                return False
             batch = encoding.unpack(batch)
             self._batches[0] = raw, batch
         start = self._position
@@ -82,9 +95,8 @@ class Shortcut:
             self._position = 0
         if not stuck:
             if self._batches:
-                self._loop.call_soon(self.advance)
-            else:
-                self._stay_awake()
+                return True
+            self._stay_awake()
         elif batch[end] == wire.RECEIVE and runner.inbox.is_on_its_way(*batch[end + 1][2:4]):
             self.awaited = batch[end + 1][3]
             self._stay_awake()
@@ -92,6 +104,7 @@ class Shortcut:
                 self._timer = self._loop.call_later(_PUSH_WAIT, self._check, self.awaited)
         else:
             self.give_up()
+        return False
 
     def _quick_until(self, batch: Sequence[Any], start: int) -> tuple[int, bool]:
         """Where to stop, and whether that is because the next instruction cannot run here now."""
@@ -104,9 +117,8 @@ class Shortcut:
             if code in (wire.DEFINE, wire.COMPILE):
                 return index + 2, False  # It changes what is quick.
             if code == wire.RUN and executor.table[batch[index + 1][0]].quick:
-                if index - start >= _SLICE // 16:
-                    return index, False
-            elif code != wire.RECEIVE or not inbox.holds(batch[index + 1][3]):
+                return index + 2, False  # It is a slice's worth by itself.
+            if code != wire.RECEIVE or not inbox.holds(batch[index + 1][3]):
                 return index, True
         return limit, False
 
