@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test test-torch soak bench lint format protos check-protos tree clean
+.PHONY: help demo test test-torch soak bench lint format protos check-protos tree bytecode clean
 
 help:
 	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
@@ -27,7 +27,7 @@ help:
 demo: $(VENV)/.has-demo
 	$(BIN)/farhand demo $(ARGS)
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-test bytecode
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
@@ -37,11 +37,11 @@ test-torch:
 		hypothesis psutil pytest pytest-timeout
 	$(TORCH_VENV)/bin/pytest tests/torch_device $(ARGS)
 
-soak: $(VENV)/.has-test
+soak: $(VENV)/.has-test bytecode
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 # A missed target fails the whole, but only after the remaining scripts have given their figures.
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench bytecode
 	@status=0; \
 	$(BIN)/python benchmarks/compare.py --out build/bench.json $(ARGS) || status=1; \
 	for script in scaling row_writes flat_memory $(if $(shell command -v valgrind),counting_cost); do \
@@ -65,6 +65,10 @@ protos: $(VENV)/.has-lint
 
 check-protos: $(VENV)/.has-lint
 	$(BIN)/python tools/generate_protos.py --check
+
+# As pip does for an ordinary install. Where Python is told to write none, each worker would compile the source anew.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q api $(SUBPACKAGES)
 
 # mypy and import-linter do not follow setuptools' package-dir mapping, so they read this tree of links to the source.
 tree:

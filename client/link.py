@@ -25,6 +25,7 @@ from farhand.client.session import Session
 from farhand.client.waiting import Signal
 from farhand.cluster.channels import SERVICE, Patience
 from farhand.cluster.duplex import open_duplex
+from farhand.cluster.line import Line
 from farhand.protos import encoding, errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Open, Report, Welcome
@@ -132,6 +133,7 @@ class Link:
                 session=session.key,
                 resume=bool(session.places),
                 attempt=attempt,
+                may_use_line=True,
                 lease=self.context.lease,
                 failure_timeout=dialer.failure_timeout,
             )
@@ -148,6 +150,8 @@ class Link:
                 call, self._call = self._call, None
                 if call is not None:
                     call.close()
+                if stream.line is not None:
+                    stream.line.close()
         if reason is None:
             raise errors.UnavailableError(f"{self.task} ({self.address}) ended the stream", task=self.task)
         self._retire(reason)
@@ -169,8 +173,15 @@ class Link:
             self.context.publish()  # Before it is up, so that whoever was waiting finds its devices.
             session.set_up(True)
         self._patience.reached()
-        stream.decided.set()
         self.changes.notify()
+        stream.line = Line.offer(session.door, stream.opening.attempt)
+        stream.decided.set()
+        if stream.line is None:
+            return self._read(reports)
+        with contextlib.closing(stream.line.receive(self._call, reports)) as local:
+            return self._read(local)
+
+    def _read(self, reports: Iterator[bytes]) -> str | None:
         unreceipted = 0
         for data in reports:
             body, report = wire.split(data, Report)
@@ -179,7 +190,7 @@ class Link:
             self._absorb(body, report)
             if (unreceipted := unreceipted + len(body)) > wire.BATCH_BYTES:
                 unreceipted, self._sender.owes_receipt = 0, True
-                session.wake()
+                self._session.wake()
         return None
 
     def _absorb(self, body: memoryview, report: Report) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from farhand.client.session import Session
 from farhand.client.signatures import Call
 from farhand.cluster import segments
+from farhand.cluster.line import Line
 from farhand.protos import encoding, wire
 from farhand.protos.sequence import Incoming, Outgoing
 from farhand.protos.worker_pb2 import Command, Open, View
@@ -44,6 +45,7 @@ class Stream:
 
     opening: Open
     decided: threading.Event = field(default_factory=threading.Event)
+    line: Line | None = None  # Settled by then.
     over: bool = False
     view: View | None = None
     cancels: int = 0
@@ -72,8 +74,12 @@ class Sender:
     def commands(self, stream: Stream) -> Iterator[bytes]:
         yield Command(open=stream.opening).SerializeToString()
         stream.decided.wait()
+        yield Command(use_line=stream.line is not None).SerializeToString()
         while (command := self._next(stream)) is not None:
-            yield command
+            if stream.line is None:
+                yield command
+            elif not stream.line.send(command):
+                break
             del command
 
     def fence(self, stream: Stream) -> None:

@@ -18,9 +18,9 @@ from collections.abc import Iterator, Sequence
 from farhand.cluster import segments
 from farhand.protos import wire
 
-GIVE, TAKE, PUSH = 1, 2, 3
-REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin or sender's serial.
-PUSHED = struct.Struct("<Q")  # The pin that precedes each small parcel on a line.
+GIVE, TAKE, PUSH, GIVE_LINE = 1, 2, 3, 4
+REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin, serial or attempt.
+PUSHED = struct.Struct("<Q")  # The pin that precedes each small parcel on a chute.
 MAX_PUSH_BYTES = wire.INLINE_BYTES + 16 * wire.KIB
 MAX_ARRAYS = 32  # Shared ones, in one parcel.
 TIMEOUT = 0.5
@@ -56,12 +56,12 @@ class Door:
                 return False
         return self._near
 
-    def give(self, handle: int, stripes: Sequence[int]) -> None:
-        """Leaves memory with the worker, for an instruction that follows."""
+    def give(self, number: int, descriptors: Sequence[int], *, line: bool = False) -> None:
+        """Leaves memory with the worker for an instruction that follows, or a socket for a stream."""
         with self._connected() as connection:
-            socket.send_fds(connection, [REQUEST.pack(GIVE, self._session, handle)], stripes)
+            socket.send_fds(connection, [REQUEST.pack(GIVE_LINE if line else GIVE, self._session, number)], descriptors)
             if not connection.recv(1):
-                raise OSError(errno.EAGAIN, "the worker did not take the memory")
+                raise OSError(errno.EAGAIN, "the worker did not take it")
 
     def take(self, pin: int, count: int, *, writable: bool) -> list[segments.Segment]:
         """The memory of an offered parcel's shared arrays, in order."""
@@ -78,7 +78,7 @@ class Door:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def open_line(self, sender: int) -> socket.socket | None:
+    def open_chute(self, sender: int) -> socket.socket | None:
         """A standing connection to push parcels on, if one can be had. It never blocks."""
         if self._near is False:
             return None

@@ -31,7 +31,7 @@ class Identity(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., door: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("protocol", "task", "session", "resume", "attempt", "lease", "failure_timeout")
+    __slots__ = ("protocol", "task", "session", "resume", "attempt", "lease", "failure_timeout", "may_use_line")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Open(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    MAY_USE_LINE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     task: str
     session: bytes
@@ -46,7 +47,8 @@ class Open(_message.Message):
     attempt: int
     lease: float
     failure_timeout: float
-    def __init__(self, protocol: _Optional[int] = ..., task: _Optional[str] = ..., session: _Optional[bytes] = ..., resume: bool = ..., attempt: _Optional[int] = ..., lease: _Optional[float] = ..., failure_timeout: _Optional[float] = ...) -> None: ...
+    may_use_line: bool
+    def __init__(self, protocol: _Optional[int] = ..., task: _Optional[str] = ..., session: _Optional[bytes] = ..., resume: bool = ..., attempt: _Optional[int] = ..., lease: _Optional[float] = ..., failure_timeout: _Optional[float] = ..., may_use_line: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("identity", "accepted", "refusal")
@@ -83,7 +85,7 @@ class View(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("body", "number", "raw", "open", "view", "cancels", "reports_seen", "close")
+    __slots__ = ("body", "number", "raw", "open", "view", "cancels", "reports_seen", "close", "use_line")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +94,7 @@ class Command(_message.Message):
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     REPORTS_SEEN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    USE_LINE_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
     raw: bool
@@ -100,7 +103,8 @@ class Command(_message.Message):
     cancels: int
     reports_seen: int
     close: bool
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., raw: bool = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ...) -> None: ...
+    use_line: bool
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., raw: bool = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_line: bool = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "violation")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chaos.rig import FAULTS
+from chaos.rig import FAULTS, NEED_PROXIES
 from chaos.run import run
 
 
@@ -10,6 +10,11 @@ def test_every_kind_of_fault_gives_right_values_or_errors_that_it_explains():
     counts = run(seed=1, faults=len(FAULTS), kinds=list(FAULTS))
     assert counts["reads"]
     assert counts["errors"]
+
+
+def test_the_same_holds_where_tasks_share_memory():
+    kinds = [kind for kind in FAULTS if kind not in NEED_PROXIES] + ["hangup"] * 8
+    assert run(seed=4, faults=len(kinds), kinds=kinds, direct=True)["reads"]
 
 
 def test_broken_and_slow_connections_go_unnoticed():

@@ -23,7 +23,7 @@ class Pusher:
 
     def __init__(self, dialer: Dialer, peer: Peer, sender: int) -> None:
         self._dialer, self._address, self._session, self._sender = dialer, peer.address, peer.session, sender
-        self._line = door.Door(peer.door, peer.session).open_line(sender)
+        self._chute = door.Door(peer.door, peer.session).open_chute(sender)
         self._waiting: deque[bytes] = deque()
         self._bytes = 0
         self._news = asyncio.Event()
@@ -31,15 +31,15 @@ class Pusher:
 
     def push(self, pin: int, body: bytes) -> bool:
         """Returns whether it went through the door."""
-        if self._line is not None and len(body) <= door.MAX_PUSH_BYTES:
+        if self._chute is not None and len(body) <= door.MAX_PUSH_BYTES:
             try:
-                self._line.sendmsg([door.PUSHED.pack(pin), body], (), socket.MSG_NOSIGNAL)
+                self._chute.sendmsg([door.PUSHED.pack(pin), body], (), socket.MSG_NOSIGNAL)
                 return True
             except BlockingIOError:
                 pass
             except OSError:
-                self._line.close()
-                self._line = None
+                self._chute.close()
+                self._chute = None
         if self._bytes < _MAX_BYTES:
             self._waiting.append(wire.frame(body, Parcel(session=self._session, pin=pin, source=self._sender)))
             self._bytes += len(self._waiting[-1])
@@ -48,8 +48,8 @@ class Pusher:
         return False
 
     def close(self) -> None:
-        if self._line is not None:
-            self._line.close()
+        if self._chute is not None:
+            self._chute.close()
         if self._task is not None:
             self._task.cancel()
 

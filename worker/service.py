@@ -19,6 +19,7 @@ from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, Failure, InternalError
 from farhand.protos.worker_pb2 import Command, Identity, Open, Parcel, PullRequest, Report, Welcome
 from farhand.worker import leases, memory
+from farhand.worker.carrier import Carrier
 from farhand.worker.counters import Counters, Figures
 from farhand.worker.leases import Verdict
 from farhand.worker.programs import Program
@@ -95,17 +96,26 @@ class Service:
         if session is None:
             await context.write(Report(welcome=welcome).SerializeToString())
             return
-        writer = session.attach(context)
-        reader = asyncio.create_task(self._read_commands(session, writer, context))
+        carrier, reader = Carrier(context), None
+        writer = session.attach(carrier)
         try:
-            await writer.run(Report(welcome=welcome).SerializeToString())
+            await context.write(Report(welcome=welcome).SerializeToString())
+            if opening.may_use_line:
+                if (choice := await context.read()) is grpc.aio.EOF:
+                    return
+                if wire.split(choice, Command)[1].use_line:
+                    await carrier.switch_to(session.take_line(opening.attempt))
+            reader = asyncio.create_task(self._read_commands(session, writer, carrier))
+            await writer.run()
             self._end(session.key)
         except asyncio.CancelledError:
             pass  # The client has gone or closed, or a newer stream has fenced this one.
         finally:
             _log.debug("%s: a context's stream has ended", self._task.name)
             writer.attached = False
-            reader.cancel()
+            if reader is not None:
+                reader.cancel()
+            carrier.close()
             loop = asyncio.get_running_loop()
             if (ends := self._leases.detach(session.key, opening.attempt, loop.time())) is not None:
                 loop.call_at(ends, self._expire, ends)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,8 @@ class Writer:
         self._handler = asyncio.current_task()
         self.attached = True
 
-    async def run(self, welcome: bytes) -> None:
+    async def run(self) -> None:
         """Returns after the session's last report."""
-        await self._context.write(welcome)
         self._writing = False
         while True:
             self._news.clear()
@@ -78,6 +78,7 @@ class Session:
         self._progress = Report()
         self._pushers: dict[int, Pusher] = {}
         self._pulls: dict[int, asyncio.Event] = {}
+        self._line: tuple[int, socket.socket] | None = None
         self._serial = 0
         self._closed = False
         self.runner.thread.start()
@@ -112,6 +113,18 @@ class Session:
         if pin == self._shortcut.awaited:
             self._shortcut.advance()
 
+    def keep_line(self, attempt: int, line: socket.socket | None) -> None:
+        """Holds a socket for the stream of that attempt, in place of any that no stream came for."""
+        if self._line is not None:
+            self._line[1].close()
+        self._line = None if line is None else (attempt, line)
+
+    def take_line(self, attempt: int) -> socket.socket:
+        if self._line is None or self._line[0] != attempt:
+            raise ValueError("no socket was left for this stream")
+        (_, line), self._line = self._line, None
+        return line
+
     def attach(self, context: Any) -> Writer:
         """Makes this stream the one that carries reports, from the oldest that the client has not acknowledged."""
         if self.writer is not None:
@@ -139,6 +152,7 @@ class Session:
 
     def close(self) -> None:
         self._closed = True
+        self.keep_line(0, None)
         self.runner.stop()
         self._shortcut.give_up()
         for waiting in self._pulls.values():

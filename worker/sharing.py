@@ -27,7 +27,7 @@ class Doorkeeper:
     def __init__(self, find: Callable[[bytes], Session | None]) -> None:
         self._find, self._loop = find, asyncio.get_running_loop()
         self._open: set[socket.socket] = set()
-        self._lines: set[socket.socket] = set()  # Those that stay open.
+        self._chutes: set[socket.socket] = set()  # Those that stay open.
         self.name = ""
         if segments.enabled():
             with contextlib.suppress(OSError):
@@ -49,7 +49,7 @@ class Doorkeeper:
     def _drop(self, connection: socket.socket) -> None:
         if connection in self._open:
             self._open.remove(connection)
-            self._lines.discard(connection)
+            self._chutes.discard(connection)
             self._loop.remove_reader(connection)
         connection.close()
 
@@ -67,13 +67,13 @@ class Doorkeeper:
         except OSError:
             return self._drop(connection)
         self._watch(connection, self._serve)
-        self._loop.call_later(2 * door.TIMEOUT, lambda: None if connection in self._lines else self._drop(connection))
+        self._loop.call_later(2 * door.TIMEOUT, lambda: None if connection in self._chutes else self._drop(connection))
 
     def _listen_again(self, listener: socket.socket) -> None:
         if listener in self._open:
             self._watch(listener, self._accept)
 
-    def _read_line(self, connection: socket.socket, key: bytes, sender: int) -> None:
+    def _read_chute(self, connection: socket.socket, key: bytes, sender: int) -> None:
         try:
             data = connection.recv(door.PUSHED.size + door.MAX_PUSH_BYTES)
             [pin] = door.PUSHED.unpack_from(data)
@@ -94,12 +94,17 @@ class Doorkeeper:
             if (runner := None if session is None else session.runner) is None:
                 pass
             elif verb == door.PUSH and not descriptors:
-                self._lines.add(connection)
-                return self._loop.add_reader(connection, self._read_line, connection, key, number)
+                self._chutes.add(connection)
+                return self._loop.add_reader(connection, self._read_chute, connection, key, number)
             elif verb == door.GIVE and descriptors and len(runner.given) < _MAX_GIVEN:
                 segment = segments.Segment(descriptors, writable=False)
                 connection.send(b"+")  # It fails if the client has stopped waiting and gone over to chunks.
                 runner.given[number] = segment
+            elif verb == door.GIVE_LINE and session is not None and len(descriptors) == 1:
+                line = socket.socket(fileno=descriptors[0])
+                descriptors.clear()
+                session.keep_line(number, line)
+                connection.send(b"+")
             elif verb == door.TAKE:
                 items = list(runner.executor.offers.get(number, []))
                 shared = [(item, where[0]) for item, where in zip(items, _locations(items), strict=True) if where]

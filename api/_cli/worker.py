@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import signal
@@ -60,8 +61,11 @@ def run(args: argparse.Namespace) -> int:
         pin(args.cpus)
     if threads := args.threads or (args.cpus and fair_share(1)):
         limit_threads(threads)
+    gc.disable()  # Importing makes little garbage, and looking for it takes a tenth of the start.
     try:
         server, task = _start(args)
+        gc.freeze()
+        gc.enable()
     except Exception as error:
         if args.report_fd is None:
             raise

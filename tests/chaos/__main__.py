@@ -13,7 +13,7 @@ args = parser.parse_args()
 
 total = Counter()
 for seed in range(args.seed, args.seed + args.seeds):
-    total += run(seed, args.faults)
+    total += run(seed, args.faults, direct=seed % 3 == 0)
     print(f"seed {seed} passed", flush=True)
 faults = {kind: total[kind] for kind in FAULTS}
 print(f"survived {sum(faults.values())} faults: {faults}")

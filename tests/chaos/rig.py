@@ -1,4 +1,4 @@
-"""A cluster with every connection behind a proxy, and the faults that can be done to it."""
+"""A cluster and the faults that can be done to it. It is behind proxies, or `direct`, which lets it share memory."""
 
 import contextlib
 import time
@@ -16,6 +16,7 @@ LOST = (StaleHandleError, UnavailableError)
 # Each fault's weight, and the errors that it may cause on its task. Those with none must go unnoticed.
 FAULTS = {
     "cut": (30, ()),
+    "hangup": (8, ()),
     "delay": (6, ()),
     "stall": (6, ()),
     "hiccup": (6, ()),
@@ -27,11 +28,13 @@ FAULTS = {
     "replace": (3, LOST),
     "remove": (3, (*LOST, InvalidArgumentError)),
 }
+NEED_PROXIES = ("cut", "delay", "stall", "blackhole", "expire")
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, direct):
         super().__init__()
+        self.direct = direct
         self.cluster = self.enter_context(fh.LocalCluster({"worker": len(TASKS)}))
         self.proxies = {task: self._proxy(task) for task in TASKS}
         self.ctx = fh.connect(self._spec(), token=self.cluster.token, failure_timeout=FAILURE_TIMEOUT, lease=LEASE)
@@ -58,11 +61,17 @@ class Rig(contextlib.ExitStack):
         return self.enter_context(fh.testing.FaultProxy(self.cluster.address(task)))
 
     def _spec(self, without=None):
-        return {"worker": {index: self.proxies[task].address for index, task in enumerate(TASKS) if task != without}}
+        address = self.cluster.address if self.direct else lambda task: self.proxies[task].address
+        return {"worker": {index: address(task) for index, task in enumerate(TASKS) if task != without}}
 
     # A sleep below is the length of the fault.
     def _cut(self, task):
         self.proxies[task].cut()
+
+    def _hangup(self, task):
+        """Ends the session's stream from the client's side, whatever carries it."""
+        if (call := self.ctx._inside.links[task]._call) is not None:
+            call.cancel()
 
     def _delay(self, task):
         self.proxies[task].delay(0.02)

@@ -12,20 +12,21 @@ from collections import Counter
 import farhand as fh
 
 from chaos.program import Program
-from chaos.rig import FAULTS, TASKS, Rig
+from chaos.rig import FAULTS, NEED_PROXIES, TASKS, Rig
 from support import wait_until
 
 THREADS = 3
 FAULTS_PER_ROUND = 3
 
 
-def run(seed, faults, *, kinds=None, patience=30):
+def run(seed, faults, *, kinds=None, direct=False, patience=30):
     """Injects `faults` faults, of random kinds or of `kinds` in turn, and returns counts of what happened."""
     chance = random.Random(seed)
-    kinds = kinds or chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=faults)
+    weights = [0 if direct and kind in NEED_PROXIES else weight for kind, (weight, _) in FAULTS.items()]
+    kinds = kinds or chance.choices(list(FAULTS), weights, k=faults)
     plan = [(kinds[index % len(kinds)], chance.choice(TASKS), chance.random() / 20) for index in range(faults)]
     try:
-        with Rig() as rig, warnings.catch_warnings():
+        with Rig(direct) as rig, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* keeps retracing")
             programs = [Program(rig, f"{seed}/{index}", patience) for index in range(THREADS)]
             for start in range(0, faults, FAULTS_PER_ROUND):
