@@ -17,6 +17,7 @@ import pytest
 import farhand as fh
 from farhand.client import dispatch, signatures, tree
 from farhand.client import session as client_session
+from farhand.client.tracing.plan import MAX_PART_BYTES
 from farhand.cluster import files
 from farhand.cluster.access import Access
 from farhand.cluster.channels import SERVICE
@@ -88,6 +89,7 @@ def test_the_documented_limits_are_those_of_the_code():
         "Queued ops and frees": client_session.MAX_QUEUED,
         "Queued uploads and copies": client_session.MAX_QUEUED_BYTES,
         "Batches sent but not yet run": wire.WINDOW_BATCHES,
+        "One task's part of a traced function": MAX_PART_BYTES,
         "One gRPC message": wire.MAX_MESSAGE_BYTES,
         "Contexts on one worker": leases.MAX_SESSIONS,
         "A cluster or token file": files._MAX_BYTES,

@@ -244,6 +244,8 @@ def test_running_and_paused_workers_end_when_their_parent_is_killed():
 
 def test_ctrl_c_to_the_process_group_spares_the_workers():
     body = """
+import signal
+signal.signal(2, signal.default_int_handler)  # A shell starts background jobs with it ignored.
 try:
     os.killpg(0, 2)
     time.sleep(100)
