@@ -30,7 +30,7 @@ MIN_BYTES = 1 * wire.MIB  # Below this, chunks are as fast.
 # Linux writes to one such file from one thread at a time, so a large array is several, mapped side by side.
 MAX_STRIPES = 4
 _MIN_STRIPE = 16 * wire.MIB
-_MAP_FIXED = 0x10
+_MAP_FIXED, _POPULATE_READ = 0x10, 22
 _MAX_MAPPINGS = 8192  # With their stripes, at most half of what Linux allows by default.
 _mappings: set[int] = set()
 _descriptors: set[int] = set()
@@ -49,6 +49,7 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -63,6 +64,19 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
     if mapped == -1:
         raise OSError(ctypes.get_errno(), "the memory cannot be mapped")
     return mapped
+
+
+def _fault_in(spans: list[tuple[int, int]]) -> None:
+    """What is fetched gets read, and mapping its pages in bulk beats one fault at a time. It is only advice."""
+    helpers = [
+        threading.Thread(target=_libc().madvise, args=(*span, _POPULATE_READ), daemon=True) for span in spans[1:]
+    ]
+    with contextlib.suppress(RuntimeError):  # No thread can be started.
+        for helper in helpers:
+            helper.start()
+        _libc().madvise(*spans[0], _POPULATE_READ)
+        for helper in helpers:
+            helper.join()
 
 
 class Segment:
@@ -87,8 +101,11 @@ class Segment:
         self.address = address = _map(None, self.nbytes, 0, mmap.MAP_ANONYMOUS, -1)
         _mappings.add(address)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        for stripe, size, start in zip(stripes, sizes, itertools.accumulate(sizes, initial=address), strict=False):
+        spans = list(zip(itertools.accumulate(sizes, initial=address), sizes, strict=False))
+        for stripe, (start, size) in zip(stripes, spans, strict=True):
             _map(start, size, protection, _MAP_FIXED, stripe)
+        if writable:
+            _fault_in(spans)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
