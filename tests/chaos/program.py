@@ -47,6 +47,7 @@ class Program:
         self.rig, self.random, self.patience = rig, random.Random(seed), patience
         self.pairs, self.tallies = [], []
         self.functions = [fh.function(spanning, engine=engine) for engine in ("graph", "optimized")]
+        self.raised = set()  # The slots of traced calls that raised, before or after they queued their update.
         self.counts = Counter()
 
     def step(self):
@@ -90,15 +91,13 @@ class Program:
         tasks, slot = x.tasks | y.tasks | {first, second}, len(tally.slots)
         if slot == SLOTS:
             return
-        tally.slots.append(None)
+        tally.slots.append({second})
         with self.excusing(tasks, {tally.task}):
-            try:
-                result = self.random.choice(self.functions)(
-                    x.tensor, y.tensor, tally.variable, np.asarray(slot), first, second
-                )
-            finally:
-                tally.slots[slot] = set(TASKS)  # A call that raises may have queued its update first.
-            tally.slots[slot] = {second}
+            self.raised.add((tally.task, slot))
+            result = self.random.choice(self.functions)(
+                x.tensor, y.tensor, tally.variable, np.asarray(slot), first, second
+            )
+            self.raised.remove((tally.task, slot))
             self.pairs.append(Pair(result, (x.model - y.model).T * 3 + x.model, tasks))
 
     def copy(self):
@@ -149,18 +148,21 @@ class Program:
         with self.excusing({tally.task}, *filter(None, tally.slots)):
             counts = tally.variable.numpy(self.patience).tolist()
             for slot, tasks in enumerate(tally.slots):
-                allowed = {0} if tasks is None else {0, 1} if self.may_have_failed(tally, tasks) else {1}
+                allowed = {0} if tasks is None else {0, 1} if self.may_have_failed(tally, slot) else {1}
                 assert counts[slot] in allowed, f"update {slot} on {tally.task} was applied {counts[slot]} times"
             self.counts["reads"] += 1
             return True
 
-    def may_have_failed(self, tally, tasks):
+    def may_have_failed(self, tally, slot):
         """An update with no remote operand is applied whatever happens to the connection, unless it is cancelled."""
         excuses = self.rig.excuses
-        remote = tasks - {tally.task}
+        if (tally.task, slot) in self.raised:
+            return True
+        remote = tally.slots[slot] - {tally.task}
         return any(excuses[task] for task in remote) or fh.errors.CancelledError in excuses[tally.task]
 
     def begin_round(self):
+        self.raised.clear()
         self.tallies = [Tally(fh.Variable(np.zeros(SLOTS, np.int8), device=task), task) for task in TASKS]
         fh.fetch([tally.variable for tally in self.tallies], self.patience)
 
