@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from google.protobuf import json_format
 
 import farhand as fh
 from farhand.protos import wire
@@ -34,7 +35,8 @@ def assert_stale(tensor, task, cause):
 
 
 def server_def(jobs, job, index, **fields):
-    return fh.protos.ServerDef(cluster=fh.ClusterSpec(jobs).to_proto(), job_name=job, task_index=index, **fields)
+    server = fh.protos.ServerDef(cluster=fh.ClusterSpec(jobs).to_proto(), job_name=job, task_index=index)
+    return json_format.ParseDict(fields, server)
 
 
 def test_updating_to_the_same_cluster_in_any_form_changes_nothing(shared_cluster, ctx, tmp_path):
