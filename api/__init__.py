@@ -7,7 +7,11 @@ from __future__ import annotations
 
 import builtins as _builtins
 import importlib as _importlib
+import os as _os
 import typing as _typing
+
+# gRPC's core writes a line to stderr whenever a peer stops, which here is routine. It may read this as it is imported.
+_os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 if _typing.TYPE_CHECKING:
     from farhand import checkpoint as checkpoint

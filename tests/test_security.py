@@ -225,8 +225,9 @@ def test_a_cut_tls_connection_resumes(ours):
 
 def test_refusals_print_nothing_and_only_keygen_loads_cryptography(ours, theirs):
     program = """
-import contextlib, sys
-import grpc
+import contextlib, importlib.metadata, sys
+if tuple(map(int, importlib.metadata.version("grpcio").split(".")[:2])) >= (1, 86):
+    import grpc  # Earlier releases fix their log level on import, so farhand has to come first.
 import farhand as fh
 
 ours, theirs = sys.argv[1:]
