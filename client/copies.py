@@ -91,17 +91,22 @@ def _transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     assert source is not None and target is not None
     source.context.topology.check_filters(values[0].place, place)
     source.wait_for_room()
-    target.wait_for_room(for_bytes=True)
-    # The source keeps the parcel until this pin dies: when the receive has run or was dropped, or never got queued.
+    nbytes = sum(value.meta.nbytes for value in values if value.meta)
+    load = target.small if nbytes <= wire.INLINE_BYTES else target.bulk
+    target.wait_for_room(load=load)
+    # The source keeps the parcel until this pin dies: when the copy has arrived or failed, or never got queued.
     pin = source.new_value(values[0].place, None, "copy", site)
     copies = [_new_copy(value, place, target, site) for value in values]
     source.receivers.add(target)
     source.put((wire.SEND, (pin.id, [value.id for value in values], target.serial), None))
     source.issued = pin.id
     source.context.unflushed.add(source)
-    target.bytes_issued = mark = target.bytes_issued + sum(value.meta.nbytes for value in values if value.meta)
+    load.issued = mark = load.issued + nbytes
     receipt = site, [copy.id for copy in copies], source.serial, pin.id, target.failed_copies
-    target.add(wire.RECEIVE, receipt, Payload(pin, mark))
+    if load is target.small:
+        target.add(wire.RECEIVE, receipt, Payload(pin, mark))
+    else:
+        target.add(wire.PULL, (*receipt, nbytes), Payload(pin, mark))
     target.issued = pin.id
     return copies
 
@@ -115,16 +120,17 @@ def _new_copy(value: Value, place: Place, session: Session, site: int) -> Value:
 
 def _upload(value: Value, place: Place, session: Session, site: int) -> Value:
     data = on_host(local.content(value))
-    session.wait_for_room(for_bytes=True)
+    load = session.small if isinstance(data, Failure) or data.nbytes <= wire.INLINE_BYTES else session.bulk
+    session.wait_for_room(load=load)
     copy = _new_copy(value, place, session, site)
     if isinstance(data, Failure):
         session.add(wire.PUT, (site, copy.id, encoding.sealed(data)))
     else:
-        session.bytes_issued = mark = session.bytes_issued + data.nbytes
+        load.issued = mark = load.issued + data.nbytes
         session.context.counters.bytes_sent += data.nbytes
         if timeline.recording:
             timeline.note("send", "upload", timeline.now(), site, copy.id, data.nbytes)
-        if data.nbytes <= wire.INLINE_BYTES:
+        if load is session.small:
             session.add(wire.PUT, (site, copy.id, data), Payload(data, mark))
         else:
             session.add(wire.UPLOAD, (site, copy.id, encoding.dtype_name(data.dtype), data.shape), Payload(data, mark))

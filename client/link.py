@@ -198,7 +198,9 @@ class Link:
         session.failed_copies = max(session.failed_copies, report.failed_copies)
         if report.done:
             session.failed_updates = report.failed_updates
-            self._sender.acknowledge(report.done)
+            self._sender.acknowledge(report.done, report.settled)
+        if report.chunks_taken:
+            self._sender.acknowledge_chunks(report.chunks_taken)
         if report.number and self._sender.answers.accept(report.number):
             for request, answer in encoding.unpack(body):
                 if answer is ...:

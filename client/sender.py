@@ -1,4 +1,7 @@
-"""Turns a session's queue into numbered commands, and keeps them until the worker has run them."""
+"""Turns a session's queue into numbered commands, and keeps them until the worker has run them.
+
+The chunks of uploads take turns with the batches, so no batch waits for more than the chunks that have already left.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _NAP = 0.001
 
 
 class Payload(NamedTuple):
-    """Data on its way in: a host array, or a peer's pin. `mark` is the session's `bytes_issued` with it counted."""
+    """Data on its way in: a host array, or a peer's pin. `mark` is its load's `issued` with it counted."""
 
     source: Any
     mark: int
@@ -33,7 +36,8 @@ class Payload(NamedTuple):
 
 @dataclass(slots=True)
 class _Batch:
-    body: bytes | NDArray[Any]  # Instructions, or a piece of an upload.
+    body: bytes = b""
+    transfer: bytes = b""
     held: list[Any] = field(default_factory=list)
     mark: int = 0
     stamps: tuple[int, int] | None = None  # Set if nothing that was issued before these remains unsent.
@@ -54,7 +58,7 @@ class Stream:
 class Sender:
     """gRPC runs `commands` on a thread of its own for each stream. That thread owns the fields while it holds `_turn`.
 
-    The link's thread calls `acknowledge`; `_lock` guards `_outgoing`, which the two share.
+    The link's thread acknowledges; `_lock` guards `_outgoing` and `_chunks`, which the two share.
     """
 
     def __init__(self, session: Session) -> None:
@@ -62,8 +66,8 @@ class Sender:
         self._turn, self._lock = threading.Lock(), threading.Lock()
         self._outgoing: Outgoing[_Batch] = Outgoing()
         self._backlog: deque[Any] = deque()
-        self._chunks: Iterator[_Batch] | None = None
-        self._end_of_upload = _Batch(b"")
+        self._chunks: Outgoing[NDArray[Any]] = Outgoing()
+        self._uploads: deque[Iterator[NDArray[Any]]] = deque()  # What is left to cut into chunks.
         self._slots: dict[Call, int] = {}
         self._held_back: Any = None
         self._hurry = False
@@ -91,26 +95,37 @@ class Sender:
             self._turn.acquire()
         with self._lock:
             self._outgoing.rewind()
+            self._chunks.rewind()
         self._turn.release()
 
-    def acknowledge(self, done: int) -> None:
+    def acknowledge(self, done: int, settled: int) -> None:
         session = self._session
         with self._lock:
             was_full = len(self._outgoing.kept) >= wire.WINDOW_BATCHES
             batches = self._outgoing.acknowledge(done)
+        while session.transfers and session.transfers[0][0] <= settled:
+            session.bulk.confirmed = max(session.bulk.confirmed, session.transfers.popleft()[1].mark)
         for batch in batches:
             batch.held.clear()
-            session.bytes_confirmed = max(session.bytes_confirmed, batch.mark)
+            session.small.confirmed = max(session.small.confirmed, batch.mark)
             if batch.stamps is not None:
                 session.confirmed, session.update_confirmed = batch.stamps
         if batches and was_full:
             session.flush()
         session.changes.notify()
 
+    def acknowledge_chunks(self, taken: int) -> None:
+        with self._lock:
+            was_full = len(self._chunks.kept) >= wire.WINDOW_CHUNKS
+            chunks = self._chunks.acknowledge(taken)
+        if chunks and was_full:
+            self._session.wake()
+
     def discard(self) -> None:
         """Drops what was never run. No stream is attached."""
-        self._outgoing, self._chunks, self._held_back = Outgoing(), None, None
-        self._backlog.clear()
+        self._outgoing, self._chunks, self._held_back = Outgoing(), Outgoing(), None
+        for held in (self._backlog, self._uploads, self._session.transfers):
+            held.clear()
         self._session.purge()
 
     def _next(self, stream: Stream) -> bytes | None:
@@ -122,40 +137,52 @@ class Sender:
                     return Command(close=True).SerializeToString()
                 if (command := self._ready_command(stream)) is not None:
                     return command
-                if len(self._outgoing.kept) >= wire.WINDOW_BATCHES:
+                may_batch = len(self._outgoing.kept) < wire.WINDOW_BATCHES
+                if self._uploads and self._add_chunk():
+                    if may_batch and (self._backlog or not session.queue.empty()):
+                        self._hurry = True
+                        self._add_batch()
+                elif may_batch:
+                    self._add_batch()
+                else:
                     session.bell.get()
                     self._hurry = True
-                else:
-                    self._add_batch(stream)
         return None
 
     def _ready_command(self, stream: Stream) -> bytes | None:
         session = self._session
         with self._lock:
-            taken = self._outgoing.take()
+            # Batches go first, so that on a new stream too a chunk follows the announcement of its upload.
+            batch = self._outgoing.take()
+            chunk = None if batch else self._chunks.take()
         # Read after the batch was made, so the view knows every peer that the batch names.
         view, cancels = session.context.view, session.cancels
-        if taken is None and view is stream.view and cancels == stream.cancels and not self.owes_receipt:
+        if not (batch or chunk) and view is stream.view and cancels == stream.cancels and not self.owes_receipt:
             return None
         self.owes_receipt = False
         command = Command(cancels=cancels, reports_seen=self.answers.seen)
         if view is not stream.view:
             command.view.CopyFrom(view)
         stream.view, stream.cancels = view, cancels
-        if taken is None:
-            return command.SerializeToString()
-        command.number, body = taken[0], taken[1].body
-        if isinstance(body, bytes):
-            return wire.frame(body, command)
-        command.raw = True
-        return wire.frame(encoding.raw(body), command)
+        if batch:
+            command.number, command.transfer = batch[0], batch[1].transfer
+            return wire.frame(batch[1].body, command)
+        if chunk:
+            command.chunk = chunk[0]
+            return wire.frame(encoding.raw(chunk[1]), command)
+        return command.SerializeToString()
 
-    def _add_batch(self, stream: Stream) -> None:
-        batch = None if self._chunks is None else next(self._chunks, None)
-        if batch is None:
-            self._chunks = None
-            batch = self._gather()
-        if batch is not None:
+    def _add_chunk(self) -> bool:
+        while self._uploads and len(self._chunks.kept) < wire.WINDOW_CHUNKS:
+            if (piece := next(self._uploads[0], None)) is not None:
+                with self._lock:
+                    self._chunks.add(piece)
+                return True
+            self._uploads.popleft()
+        return False
+
+    def _add_batch(self) -> None:
+        if (batch := self._gather()) is not None:
             with self._lock:
                 self._outgoing.add(batch)
 
@@ -180,7 +207,7 @@ class Sender:
         self._hurry = count < waiting or bool(backlog)
         backlog.extend(kept)
         if batch is not None and count == waiting and not backlog:
-            (batch if self._chunks is None else self._end_of_upload).stamps = stamps
+            batch.stamps = stamps
         return batch
 
     def _nap(self) -> None:
@@ -204,7 +231,7 @@ class Sender:
     def _encode(self) -> _Batch | None:
         # The hot path: one pass, with no call per op but the appends.
         backlog, slots, live = self._backlog, self._slots, self._session.live
-        batch, size = _Batch(b""), 0
+        batch, size = _Batch(), 0
         body: list[Any] = []
         while backlog:
             entry = backlog.popleft()
@@ -222,15 +249,10 @@ class Sender:
                 body += (slot, entry[1])
             else:
                 code, item, held = entry
-                if code == wire.UPLOAD and (offset := self._give(item[1], held.source)) is not None:
-                    body += (wire.MAP, (*item, offset))
-                    batch.mark = max(batch.mark, held.mark)
+                if code in (wire.UPLOAD, wire.PULL):
+                    body += self._begin_transfer(batch, code, item, held)
                     break
                 body += (code, item)
-                if code == wire.UPLOAD:
-                    self._end_of_upload = _Batch(encoding.pack([]), mark=held.mark)
-                    self._chunks = itertools.chain(map(_Batch, encoding.pieces(held.source)), [self._end_of_upload])
-                    break
                 if held is not None:
                     batch.mark = max(batch.mark, held.mark)
                     if code == wire.RECEIVE:
@@ -241,6 +263,18 @@ class Sender:
             return None
         batch.body = encoding.pack(body, exact=False)
         return batch
+
+    def _begin_transfer(self, batch: _Batch, code: int, item: Any, payload: Payload) -> tuple[int, Any]:
+        """Returns the instruction that ends the batch."""
+        with self._lock:
+            number = self._outgoing.acknowledged + len(self._outgoing.kept) + 1
+        self._session.transfers.append((number, payload if code == wire.PULL else Payload(None, payload.mark)))
+        if code == wire.UPLOAD:
+            if (offset := self._give(item[1], payload.source)) is not None:
+                return wire.MAP, (*item, offset)
+            self._uploads.append(encoding.pieces(payload.source))
+        batch.transfer = encoding.pack((code, item))
+        return wire.TURN, None
 
     def _give(self, handle: int, array: NDArray[Any]) -> int | None:
         """Leaves the array with the worker as shared memory, if it can, and returns where in that it begins."""

@@ -10,6 +10,8 @@ import itertools
 import os
 import queue
 import weakref
+from collections import deque
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from farhand.client import sites
@@ -30,6 +32,14 @@ if TYPE_CHECKING:
 MAX_QUEUED = 1 << 15  # Ops and frees.
 MAX_QUEUED_BYTES = 256 * wire.MIB
 _next_serial = itertools.count(1).__next__
+
+
+@dataclass(slots=True)
+class Load:
+    """Bytes on their way to a task. Users' threads raise `issued`, and the link's thread follows with `confirmed`."""
+
+    issued: int = 0
+    confirmed: int = 0
 
 
 class Session:
@@ -63,7 +73,10 @@ class Session:
         # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.
         self.issued = self.confirmed = 0
         self.updated = self.update_confirmed = self.update_reported = 0
-        self.bytes_issued = self.bytes_confirmed = 0
+        self.small, self.bulk = Load(), Load()  # Apart, so that a large transfer leaves room for small ones.
+        self.transfers: deque[tuple[int, Any]] = (
+            deque()
+        )  # Large ones that have not ended, each after its batch's number.
 
     def opened(self, identity: Identity) -> None:
         self.identity = identity
@@ -84,7 +97,7 @@ class Session:
 
     @property
     def has_work(self) -> bool:
-        return self.issued != self.confirmed
+        return self.issued != self.confirmed or bool(self.transfers)
 
     @property
     def has_updates(self) -> bool:
@@ -126,12 +139,12 @@ class Session:
                 self.update_reported = self.updated
         return StaleHandleError(message, task=self.task)
 
-    def wait_for_room(self, deadline: float | None = None, *, for_bytes: bool = False) -> None:
-        if not for_bytes and self.queue.qsize() < self.room:
+    def wait_for_room(self, deadline: float | None = None, *, load: Load | None = None) -> None:
+        if load is None and self.queue.qsize() < self.room:
             return
 
         def roomy() -> bool:
-            heavy = for_bytes and self.has_work and self.bytes_issued - self.bytes_confirmed > MAX_QUEUED_BYTES
+            heavy = load is not None and self.has_work and load.issued - load.confirmed > MAX_QUEUED_BYTES
             return not heavy and self.queue.qsize() < MAX_QUEUED
 
         while not (self.up and roomy()):

@@ -13,11 +13,9 @@ from google.protobuf.message import Message
 PROTOCOL_VERSION = 1
 
 FREE: Final = -1  # id
-DEFINE: Final = (
-    -2
-)  # (slot, op, attributes, which operands are scalars, bytes to allocate if LARGE, if it is quick, device)
+DEFINE: Final = -2  # (slot, op, attributes, which operands are scalars, bytes it allocates if LARGE, quick?, device)
 PUT: Final = -3  # (site, output, array or failure)
-UPLOAD: Final = -4  # (site, output, dtype, shape); raw commands with the bytes follow
+TURN: Final = -4  # None. It ends a batch that announced a transfer, whose outputs exist from here on.
 SEND: Final = -5  # (pin, ids, receiver's serial)
 RECEIVE: Final = -6  # (site, outputs, sender's serial, pin, failed copies that the client knew of)
 FORGIVE: Final = -7  # a failure that the user has now seen
@@ -28,6 +26,11 @@ QUERY: Final = -11  # (request, name, arguments)
 COMPILE: Final = -12  # (id, a task's part of a traced function)
 RUN: Final = -13  # (that id, array inputs, scalar inputs, outputs)
 MAP: Final = -20  # (site, output, dtype, shape, offset), in the shared memory that was given for that output
+
+# Transfers, which a command announces beside its batch.
+UPLOAD: Final = -21  # (site, output, dtype, shape); chunks with the bytes follow
+PULL: Final = -22  # RECEIVE's item, and then the bytes that it brings
+
 REQUESTS: Final = frozenset({FETCH, DESCRIBE, QUERY})
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -40,6 +43,7 @@ CALL_SLOTS = 4096
 BATCH_ENTRIES = 1024
 BATCH_BYTES = 1 * MIB
 WINDOW_BATCHES = 16  # Sent, but not yet run.
+WINDOW_CHUNKS = 16  # Sent, but not yet in their array.
 
 _M = TypeVar("_M", bound=Message)
 _BODY_TAG = 0x0A

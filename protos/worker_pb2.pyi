@@ -85,10 +85,11 @@ class View(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("body", "number", "raw", "open", "view", "cancels", "reports_seen", "close", "use_line")
+    __slots__ = ("body", "number", "chunk", "transfer", "open", "view", "cancels", "reports_seen", "close", "use_line")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    RAW_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
@@ -97,23 +98,26 @@ class Command(_message.Message):
     USE_LINE_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
-    raw: bool
+    chunk: int
+    transfer: bytes
     open: Open
     view: View
     cancels: int
     reports_seen: int
     close: bool
     use_line: bool
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., raw: bool = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_line: bool = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_line: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "settled", "chunks_taken", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILED_COPIES_FIELD_NUMBER: _ClassVar[int]
     FAILED_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_TAKEN_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
@@ -121,8 +125,10 @@ class Report(_message.Message):
     done: int
     failed_copies: int
     failed_updates: bool
+    settled: int
+    chunks_taken: int
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., settled: _Optional[int] = ..., chunks_taken: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("body", "session", "pin", "source")

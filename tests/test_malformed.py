@@ -167,8 +167,7 @@ VIOLATIONS = {
     "structured dtype": (put_array([["a", "O"]], (1,), bytes(8)), "is not a dtype"),
     "negative length": (put_array("uint8", (-1, -1), bytes(1)), "is not a shape"),
     "rank too high": (put_array("uint8", (1,) * (wire.MAX_RANK + 1), bytes(1)), "is not a shape"),
-    "upload of objects": ([wire.UPLOAD, (0, 2, "object", (1,))], "'object' is not a dtype"),
-    "upload of negative length": ([wire.UPLOAD, (0, 2, "uint8", (-1,))], "is not a shape"),
+    "turn of no transfer": ([wire.TURN, None], "Error"),
     "put of a string": ([wire.PUT, (0, 2, "text")], "is not an array"),
     "unknown type code": ([wire.PUT, (0, 2, msgpack.ExtType(99, b""))], "99 is not the code"),
     "unknown instruction": ([-99, ()], "-99"),
@@ -197,12 +196,34 @@ def test_a_violation_on_the_executors_thread_ends_the_session_too(session):
     assert "15 bytes do not make" in session.violation()
 
 
-@pytest.mark.parametrize(("sent", "text"), [(7, "fewer bytes"), (9, "more bytes")])
-def test_an_upload_must_fill_its_shape_exactly(session, sent, text):
-    session.send([wire.UPLOAD, (0, 2, "uint8", (8,))])
-    session.send(bytes(sent), raw=True)
-    session.send([wire.FETCH, (9, 2)])
+TRANSFERS = {
+    "objects": ((wire.UPLOAD, (0, 2, "object", (1,))), "'object' is not a dtype"),
+    "negative length": ((wire.UPLOAD, (0, 2, "uint8", (-1,))), "is not a shape"),
+    "no elements": ((wire.UPLOAD, (0, 2, "uint8", (0,))), "empty array"),
+    "unknown kind": ((wire.PUT, ()), "is not a transfer"),
+    "short item": ((wire.PULL, (0, (2,))), "Error"),
+}
+
+
+@pytest.mark.parametrize(("transfer", "text"), TRANSFERS.values(), ids=TRANSFERS)
+def test_a_malformed_transfer_ends_its_session_with_the_reason(session, transfer, text):
+    session.send([wire.TURN, None], transfer=encoding.pack(transfer))
     assert text in session.violation()
+
+
+@pytest.mark.parametrize("chunks", [[9], [4, 5], [8, 1]])
+def test_an_upload_must_not_overfill_its_shape(session, chunks):
+    session.send([wire.TURN, None], transfer=encoding.pack((wire.UPLOAD, (0, 2, "uint8", (8,)))))
+    for number, size in enumerate(chunks, 1):
+        session.write(wire.frame(bytes(size), Command(chunk=number)))
+    assert "more bytes" in session.violation()
+
+
+def test_an_upload_that_is_never_filled_holds_up_only_its_own_session(session):
+    session.send([wire.TURN, None], transfer=encoding.pack((wire.UPLOAD, (0, 2, "uint8", (8,)))))
+    session.write(wire.frame(bytes(7), Command(chunk=1)))
+    assert session.fetch(1).tolist() == M.tolist()
+    session.send([wire.FETCH, (9, 2)])
 
 
 def test_a_gap_in_the_numbers_ends_the_session(session):

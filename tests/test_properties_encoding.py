@@ -130,7 +130,7 @@ def test_any_content_under_any_type_code_decodes_or_is_an_invalid_argument(code,
 BODIES = st.binary(max_size=20) | st.builds(
     lambda bits, more: b"\x8a" * (2**bits + more), st.sampled_from([7, 14, 21]), st.integers(-1, 1)
 )
-COMMANDS = st.builds(Command, number=st.integers(0, 2**64 - 1), raw=st.booleans(), cancels=st.integers(0, 300))
+COMMANDS = st.builds(Command, number=st.integers(0, 2**64 - 1), chunk=st.integers(0, 9), cancels=st.integers(0, 300))
 
 
 @QUICK

@@ -1,6 +1,7 @@
 """Runs batches of ops against one context's handle table. It does no I/O, and one thread owns it.
 
 Good values are in `table` and failures in `failed`, so an op on a failed input leaves the fast path by a KeyError.
+Those that are still on their way in are in `awaited`.
 """
 
 from __future__ import annotations
@@ -102,6 +103,7 @@ class Executor:
         self.counters = Counters()
         self.table: dict[int, Any] = {}
         self.failed: dict[int, Failure] = {}
+        self.awaited: dict[int, Callable[[], None]] = {}  # Each with a function that waits until it has been `put`.
         self.offers: dict[int, list[encoding.Item]] = {}  # Pinned for a receiver. Other threads look things up here.
         self.handlers: dict[int, Callable[[Any], None]] = {wire.DEFINE: self._define, wire.FORGIVE: self.owner.forgive}
         self.quick: set[int] = {wire.FREE, wire.PUT, wire.DESCRIBE}  # The codes that never take long.
@@ -114,18 +116,20 @@ class Executor:
     def run(self, batch: Sequence[Any]) -> None:
         """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
         # The hot path: plain and repetitive, because each call or lookup here is paid per op.
-        table, steps, ndarray = self.table, self.steps, np.ndarray
+        table, steps, awaited, ndarray = self.table, self.steps, self.awaited, np.ndarray
         self._batch = batch
         self._cursor = cursor = iter(batch)
         for code, item in zip(cursor, cursor, strict=True):
             if code == -1:
                 if table.pop(item, None) is None:
-                    self._free(item)
+                    self.free(item)
             elif code < 0:
                 self.handlers[code](item)
             else:
                 step = steps[code]
                 form = step.form
+                if awaited:
+                    self._await_inputs(step, item)
                 try:
                     if self.skipping:
                         raise cancelled()
@@ -162,6 +166,8 @@ class Executor:
 
     def look_up(self, handle: int) -> Any:
         """The value, or the failure that stands in for it."""
+        if handle in self.awaited:
+            self.awaited[handle]()
         if handle in self.table:
             return self.table[handle]
         return self.failed.get(handle) or Failure("NotFoundError", f"there is no handle {handle!r}", self.task.name)
@@ -172,8 +178,9 @@ class Executor:
         (self.failed if isinstance(value, Failure) else self.table)[handle] = value
 
     def clear(self) -> None:
-        for values in (self.table, self.failed, self.offers, self.owner.unseen, self.steps, self.handlers):
+        for values in (self.table, self.failed, self.awaited, self.offers, self.steps, self.handlers):
             values.clear()
+        self.owner.unseen.clear()
 
     def _define(self, item: Any) -> None:
         slot, *definition = item
@@ -182,8 +189,15 @@ class Executor:
         self.steps[slot] = Step(definition, self.owner, self.counters)
         (self.quick.add if definition[4] else self.quick.discard)(slot)
 
-    def _free(self, handle: int) -> None:
-        for values in (self.table, self.failed, self.offers):
+    def _await_inputs(self, step: Step, item: Any) -> None:
+        for scalar, given in zip(step.scalars, item[2:], strict=True):
+            if not scalar and given in self.awaited:
+                self.awaited[given]()
+
+    def free(self, handle: int) -> None:
+        if handle in self.awaited and self.task.memory.limit is not None:
+            self.awaited[handle]()  # The next op may be counting on its room.
+        for values in (self.table, self.failed, self.awaited, self.offers):
             values.pop(handle, None)
 
     def _run_general(self, step: Step, item: Any) -> Any:
@@ -196,7 +210,7 @@ class Executor:
             if code != wire.FREE:
                 break
             if handle != item[1]:
-                self._free(handle)
+                self.free(handle)
         try:
             if step.takes_over:
                 return step.run(operands)

@@ -8,6 +8,7 @@ from time import perf_counter_ns as now
 from typing import TYPE_CHECKING, Any
 
 from farhand.protos import wire
+from farhand.worker.arrivals import CLIENT, Arrival
 from farhand.worker.executor import Executor
 from farhand.worker.programs import Program
 
@@ -20,7 +21,6 @@ EVENT = struct.Struct("<6q")  # Label, start, end, site, the number that both en
 # Each instruction's category and name, and where its item has the site and the copy's number.
 _INSTRUCTIONS: dict[int, tuple[str, str, int | None, int | None]] = {
     wire.PUT: ("receive", "upload", 0, 1),
-    wire.UPLOAD: ("receive", "upload", 0, 1),
     wire.MAP: ("receive", "upload", 0, 1),
     wire.SEND: ("send", "send", None, 0),
     wire.RECEIVE: ("receive", "receive", 0, 3),
@@ -40,6 +40,7 @@ class Profiler:
         self._events = bytearray()
         self._room = self._dropped = 0
         self._waiting = (0, 0)  # The pin for which the event loop has set the batch aside, and since when.
+        self._stalled: tuple[Arrival | None, int] = (None, 0)  # The same for a transfer that the runner waits for.
 
     @property
     def queries(self) -> dict[str, Callable[..., Any]]:
@@ -53,15 +54,16 @@ class Profiler:
         handlers |= {code: self._timed(code) for code in _INSTRUCTIONS} | {wire.DEFINE: self._define}
         for executor in self._executors():
             self._wrap(executor, *executor.steps)
-        # Two things happen outside any handler. These attributes hide the methods until `stop` deletes them.
+        # Some things happen outside any handler. These attributes hide the methods until `stop` deletes them.
         self._runner.inbox.is_on_its_way = self._noting_waits(self._runner.inbox.is_on_its_way)  # type: ignore[method-assign]
-        self._runner._continue_upload = self._timing_chunks(self._runner._continue_upload)  # type: ignore[method-assign]
+        self._runner._await = self._noting_stalls(self._runner._await)  # type: ignore[method-assign]
+        self._runner._land = self._timing_landings(self._runner._land)  # type: ignore[method-assign]
 
     def stop(self) -> tuple[list[tuple[str, str]], bytes, int]:
         """The labels, the events, and how many more there was no room for."""
         if self._plain:
             self._executor.handlers |= self._plain
-            del self._runner.inbox.is_on_its_way, self._runner._continue_upload
+            del self._runner.inbox.is_on_its_way, self._runner._await, self._runner._land
             for executor in self._executors():
                 for step in executor.steps.values():
                     if isinstance(step.run, _TimedOp):
@@ -95,12 +97,15 @@ class Profiler:
         plain, counters = self._plain[code], self._executor.counters
         category, name, site_at, copy_at = _INSTRUCTIONS[code]
 
+        def moved() -> int:
+            return counters.bytes_received if category == "receive" else counters.bytes_sent
+
         def handle(item: Any) -> None:
             site, copy = (0 if index is None else item[index] for index in (site_at, copy_at))
             start = self._waiting[1] if code == wire.RECEIVE and self._waiting[0] == copy else now()
-            before = counters.bytes_sent + counters.bytes_received
+            before = moved()
             plain(item)
-            self.record((category, name), start, site, copy, counters.bytes_sent + counters.bytes_received - before)
+            self.record((category, name), start, site, copy, moved() - before)
             if code == wire.COMPILE:
                 inner = self._executor.table[item[0]].inner
                 self._wrap(inner, *inner.steps)
@@ -115,13 +120,23 @@ class Profiler:
 
         return is_on_its_way
 
-    def _timing_chunks(self, plain: Callable[[memoryview], None]) -> Any:
-        def continue_upload(chunk: memoryview) -> None:
-            start = now()
-            plain(chunk)
-            self.record(("receive", "upload chunk"), start, nbytes=len(chunk))
+    def _noting_stalls(self, plain: Callable[[Arrival], None]) -> Any:
+        def wait(arrival: Arrival) -> None:
+            self._stalled = arrival, now()
+            plain(arrival)
+            self._stalled = None, 0
 
-        return continue_upload
+        return wait
+
+    def _timing_landings(self, plain: Callable[[Arrival], None]) -> Any:
+        def land(arrival: Arrival) -> None:
+            start = self._stalled[1] if self._stalled[0] is arrival else now()
+            counters, name = self._executor.counters, "upload" if arrival.sender == CLIENT else "receive"
+            before = counters.bytes_received
+            plain(arrival)
+            self.record(("receive", name), start, arrival.site, arrival.number, counters.bytes_received - before)
+
+        return land
 
 
 class _TimedOp:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import queue
 import threading
@@ -17,10 +18,12 @@ from farhand.ops.devices import ACCELERATORS, Resident, on_host
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, Error, Failure
 from farhand.protos.worker_pb2 import Report
+from farhand.worker.arrivals import CLIENT, Arrival, Arrivals
 from farhand.worker.executor import Executor, cancelled
 from farhand.worker.inbox import Inbox
 from farhand.worker.profile import Profiler
 from farhand.worker.programs import Program
+from farhand.worker.pulls import Pulls
 from farhand.worker.task import Task
 from farhand.worker.threads import show_name
 from farhand.worker.variables import Handle
@@ -33,6 +36,7 @@ class Outside(Protocol):
 
     def report(self, answers: bytes, progress: Report) -> None: ...
     def offered(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None: ...
+    def stirred(self) -> None: ...
 
 
 class Runner:
@@ -43,7 +47,9 @@ class Runner:
 
     def __init__(self, task: Task, dialer: Dialer, outside: Outside, queries: dict[str, Callable[..., Any]]) -> None:
         self.executor = executor = Executor(task)
-        self.inbox = Inbox(executor, dialer)
+        self.pulls = Pulls(dialer)
+        self.inbox = Inbox(executor, self.pulls)
+        self.arrivals = Arrivals(task.memory, self.pulls, outside.stirred)
         self.done = 0
         self.given: dict[int, Segment] = {}  # The event loop adds shared memory here, ahead of its instruction.
         self._task, self._outside = task, outside
@@ -53,12 +59,11 @@ class Runner:
             **Profiler(self).queries,
             **queries,
         }
-        self._batches: queue.SimpleQueue[tuple[bool, Any] | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[tuple[Any] | None] = queue.SimpleQueue()
         self._answers: list[Any] = []
         self._answer_bytes = 0
         self.inline = False
         self._batch_seconds = 0.0  # Spent so far on a batch that runs in slices.
-        self._upload: tuple[int, encoding.Assembly] | None = None
         self._lock = threading.Lock()  # Guards the three fields below, and `executor.skipping`, which they decide.
         self._cancels = self._resumes = 0
         self._stopped = False
@@ -66,7 +71,7 @@ class Runner:
             executor.quick |= {wire.SEND, wire.FETCH}
         executor.handlers |= {
             wire.PUT: self._put,
-            wire.UPLOAD: self._begin_upload,
+            wire.TURN: self._take_turn,
             wire.MAP: self._map,
             wire.SEND: self._send,
             wire.RECEIVE: self._receive,
@@ -79,13 +84,9 @@ class Runner:
         }
         self.thread = threading.Thread(target=self._run, name="farhand-executor", daemon=True)
 
-    @property
-    def uploading(self) -> bool:
-        return self._upload is not None
-
-    def submit(self, raw: bool, body: Any) -> None:
+    def submit(self, body: Any) -> None:
         """Queues bytes from the wire, or the decoded rest of a batch."""
-        self._batches.put((raw, body))
+        self._batches.put((body,))
 
     def run_inline(self, instructions: Sequence[Any], finished: bool) -> None:
         """For the event loop, while the thread has nothing to do. `finished` says that they end a batch."""
@@ -93,7 +94,7 @@ class Runner:
         try:
             self._execute(instructions, finished)
             self.done += finished
-            if finished or self._answers:
+            if finished or self._answers or not instructions:
                 self._outside.report(*self._progress())
         finally:
             self.inline = False
@@ -108,11 +109,18 @@ class Runner:
         if cancels > self._cancels:
             self._cancels = cancels
             self._decide_skipping()
+            self.arrivals.cancel()
 
     def stop(self) -> None:
         self._stopped = True
         self._decide_skipping()
+        self.arrivals.stop()
         self._batches.put(None)
+
+    def reconsider(self) -> None:
+        """Ends the waits that a new view or a cancel has made pointless."""
+        self.inbox.reconsider()
+        self.pulls.reconsider()
 
     def _resume(self, cancels: int) -> None:
         self._resumes = max(self._resumes, cancels)
@@ -123,7 +131,7 @@ class Runner:
             self.executor.skipping = self._stopped or self._cancels > self._resumes
             if (inner := self.executor.inner) is not None:
                 inner.skipping = self.executor.skipping
-        self.inbox.reconsider()
+        self.reconsider()
 
     def _run(self) -> None:
         show_name(self.thread)
@@ -135,27 +143,25 @@ class Runner:
         except Exception as error:
             self.breach(error)
         finally:
-            self._upload = None
             self.given.clear()
             self.executor.clear()
+            self.arrivals.close()
             self.inbox.close()
+            self.pulls.close()
 
     def _run_next(self) -> bool:
         batch = self._batches.get()
         if batch is None or self._stopped:
             return False
-        raw, body = batch
-        if raw:
-            self._continue_upload(body)
-        elif self._upload is not None:
-            raise ValueError("an upload ended with fewer bytes than its shape holds")
-        else:
-            self._execute(encoding.unpack(body) if type(body) is memoryview else body, True)
+        [body] = batch
+        self._execute(encoding.unpack(body) if type(body) is memoryview else body, True)
         return True
 
     def _execute(self, instructions: Sequence[Any], finished: bool) -> None:
         began = time.perf_counter()
         self.executor.run(instructions)
+        if self.arrivals.news:
+            self._land_ended()
         self._batch_seconds += time.perf_counter() - began
         if finished:
             self.executor.counters.count_batch(self._batch_seconds)
@@ -165,7 +171,9 @@ class Runner:
         answers = encoding.pack(self._answers) if self._answers else b""
         self._answers, self._answer_bytes = [], 0
         unseen = bool(self.executor.owner.unseen)
-        return answers, Report(done=self.done, failed_copies=self.inbox.failed_copies, failed_updates=unseen)
+        done, due, failures = self.done, self.arrivals.due, self.pulls.failed_copies
+        settled = next(iter(due)).batch - 1 if due else done
+        return answers, Report(done=done, settled=settled, failed_copies=failures, failed_updates=unseen)
 
     def _answer(self, request: int, answer: Any, nbytes: int = 0) -> None:
         self._answers.append([request, answer])
@@ -174,11 +182,14 @@ class Runner:
         self._answer_bytes += nbytes
         # An answer leaves with its batch's acknowledgement, unless work that may be slow lies in between.
         following = next((code for code, _ in self.executor.upcoming() if code != wire.FREE), wire.FETCH)
-        if following not in wire.REQUESTS or self._answer_bytes > wire.BATCH_BYTES:
+        slow = following not in wire.REQUESTS or self.arrivals.due
+        if slow or self._answer_bytes > wire.BATCH_BYTES:
             self._outside.report(*self._progress())
 
-    def _fail_copy(self, outputs: tuple[int, ...], error: Exception, op: str, site: int) -> None:
-        self.inbox.failed_copies += 1
+    def _fail_copy(self, outputs: tuple[int, ...], error: Exception, sender: int, site: int) -> None:
+        self.pulls.failed_copies += 1
+        peer = self.pulls.peers.get(sender)
+        op = "upload" if sender == CLIENT else f"copy from {peer.task if peer else 'a task'} to {self._task.name}"
         failure = Failure.of(error, self._task.name, *(() if isinstance(error, CancelledError) else (op, site)))
         for handle in outputs:
             self.executor.put(handle, failure)
@@ -202,30 +213,40 @@ class Runner:
                 raise cancelled()
             self._arrive((output,), [value])
         except Error as error:
-            self._fail_copy((output,), error, "upload", site)
+            self._fail_copy((output,), error, CLIENT, site)
 
     def _map(self, item: Any) -> None:
         site, output, dtype, shape, offset = item
         self._put((site, output, self.given.pop(output).array(*encoding.checked(dtype, shape), offset)))
 
-    def _begin_upload(self, item: Any) -> None:
-        site, output, dtype, shape = item
-        encoding.checked(dtype, shape)
-        self.given.pop(output, None)  # It may have come just as the client gave up on the door.
-        try:
-            if self.executor.skipping:
-                raise cancelled()
-            self._upload = output, encoding.Assembly([(dtype, shape)], self._task.memory.allocate)
-        except (CancelledError, MemoryError) as error:
-            self._fail_copy((output,), error, "upload", site)  # Its chunks are dropped as they come.
+    def _take_turn(self, item: None) -> None:
+        arrival = self.arrivals.take_turn(lambda: self.executor.skipping)
+        self.given.pop(arrival.number, None)  # It may have come just as the client gave up on the door.
+        if arrival.sender != CLIENT:
+            self.inbox.forgo(arrival.number)
+        self.executor.awaited |= dict.fromkeys(arrival.outputs, functools.partial(self._await, arrival))
 
-    def _continue_upload(self, chunk: memoryview) -> None:
-        if self._upload is not None:
-            output, assembly = self._upload
-            assembly.add(chunk)
-            if assembly.complete:
-                self._upload = None
-                self._arrive((output,), assembly.items)
+    def _await(self, arrival: Arrival) -> None:
+        arrival.ended.wait()
+        self._land_ended()
+
+    def _land_ended(self) -> None:
+        for arrival in self.arrivals.take_ended():
+            self._land(arrival)
+
+    def _land(self, arrival: Arrival) -> None:
+        executor, outcome = self.executor, arrival.outcome
+        arrival.outcome = arrival.room = None
+        freed = [handle for handle in arrival.outputs if executor.awaited.pop(handle, None) is None]
+        try:
+            if isinstance(outcome, list):
+                self._arrive(arrival.outputs, outcome)
+        except Error as error:
+            outcome = error.with_traceback(None)
+        if isinstance(outcome, Exception):
+            self._fail_copy(arrival.outputs, outcome, arrival.sender, arrival.site)
+        for handle in freed:
+            executor.free(handle)
 
     def _on_host(self, value: Any) -> Any:
         try:
@@ -255,8 +276,7 @@ class Runner:
         try:
             self._arrive(outputs, *self.inbox.collect(sender, pin, known_failures))
         except (Error, MemoryError) as error:
-            peer = self.inbox.peers.get(sender)
-            self._fail_copy(outputs, error, f"copy from {peer.task if peer else 'a task'} to {self._task.name}", site)
+            self._fail_copy(outputs, error, sender, site)
 
     def _compile(self, item: Any) -> None:
         handle, code = item
@@ -284,6 +304,8 @@ class Runner:
 
     def _query(self, item: Any) -> None:
         request, name, arguments = item
+        for arrival in list(self.arrivals.due):
+            self._await(arrival)
         try:
             answer = self._queries[name](*arguments)
         except Error as error:

@@ -63,7 +63,7 @@ class Writer:
 
 
 class Session:
-    """The event loop owns every field. The runner's thread calls only `report` and `offered`."""
+    """The event loop owns every field. The runner calls only `report` and `offered`, and others `stirred`."""
 
     def __init__(self, key: bytes, task: Task, dialer: Dialer, queries: dict[str, Callable[..., Any]]) -> None:
         self.key = key
@@ -73,7 +73,7 @@ class Session:
         self._replying = False  # Whether the reader is about to write the report itself.
         self._dialer = dialer
         self._loop = asyncio.get_running_loop()
-        self._commands = Incoming()
+        self._commands, self._chunks = Incoming(), Incoming()
         self._answers: Outgoing[bytes] = Outgoing()
         self._progress = Report()
         self._pushers: dict[int, Pusher] = {}
@@ -96,15 +96,21 @@ class Session:
         self.runner.cancel(command.cancels)
         if self._shortcut.awaited and not command.number:
             self._shortcut.advance()  # A cancel or a new view may have made its wait pointless.
-        number = command.number
+        number, arrivals = command.number, self.runner.arrivals
+        if command.chunk and self._chunks.accept(command.chunk):
+            if command.chunk - arrivals.chunks_taken > 2 * wire.WINDOW_CHUNKS:
+                raise ValueError(f"more than {wire.WINDOW_CHUNKS} chunks were sent ahead")
+            arrivals.add_chunk(body)
         if not number or not self._commands.accept(number):
             return False
         ahead = number - self._progress.done
         if ahead > 2 * wire.WINDOW_BATCHES:
             raise ValueError(f"more than {wire.WINDOW_BATCHES} batches were sent ahead")
+        if command.transfer:
+            arrivals.announce(number, *encoding.unpack(command.transfer))
         before = self._progress
         self._replying = True
-        self._shortcut.submit(command.raw, body, idle=ahead == 1)
+        self._shortcut.submit(body, idle=ahead == 1)
         self._replying = False
         return self._progress is not before
 
@@ -136,6 +142,7 @@ class Session:
     def _next_report(self) -> tuple[bytes, bool]:
         """A frame, and whether it brings the client up to date."""
         progress, taken = self._progress, self._answers.take()
+        progress.chunks_taken = self.runner.arrivals.chunks_taken
         if taken is None:
             return progress.SerializeToString(), True
         report = Report(number=taken[0], failed_copies=progress.failed_copies)
@@ -166,6 +173,22 @@ class Session:
     def offered(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None:
         self._on_loop(self._hand_over, pin, receiver, body, nbytes)
 
+    def stirred(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The server has stopped.
+            self._loop.call_soon_threadsafe(self._look_at_arrivals)
+
+    def _look_at_arrivals(self) -> None:
+        """A runner lands what has come at the end of each batch. With no batch to run, the loop does it."""
+        if self._closed or self._progress.violation:
+            return
+        if self.runner.arrivals.news and self._progress.done == self._commands.seen:
+            try:
+                self.runner.run_inline((), False)
+            except Exception as error:
+                self.runner.breach(error)
+        elif self.writer is not None and self._progress.chunks_taken != self.runner.arrivals.chunks_taken:
+            self.writer.wake(last=False)
+
     def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:
         if self.runner.inline:
             return function(*arguments)
@@ -179,11 +202,13 @@ class Session:
             self._progress = progress
         if self.writer is not None and not self._replying:
             self.writer.wake(last=bool(progress.violation))
+        if self.runner.arrivals.news:
+            self.stirred()
 
     def _hand_over(self, pin: int, receiver: int, body: bytes, nbytes: int) -> None:
         if (waiting := self._pulls.pop(pin, None)) is not None:
             waiting.set()
-        peer = self.runner.inbox.peers.get(receiver)
+        peer = self.runner.pulls.peers.get(receiver)
         if peer is None or peer.gone or self._closed:
             return
         if receiver not in self._pushers:
@@ -194,6 +219,7 @@ class Session:
     def _set_view(self, command: Command) -> None:
         peers = {peer.serial: peer for peer in command.view.peers}
         self._serial = next((peer.serial for peer in peers.values() if peer.session == self.key), 0)
-        self.runner.inbox.set_view(peers)
+        self.runner.pulls.set_view(peers)
+        self.runner.reconsider()
         for serial in [serial for serial in self._pushers if serial not in peers or peers[serial].gone]:
             self._pushers.pop(serial).close()

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from farhand.protos import encoding, wire
+from farhand.worker.inbox import PUSH_WAIT
 from farhand.worker.runner import Runner
 
 _SLICE = 2 * 64
 _TURN = 0.001  # How long it goes on before other sessions get a turn.
 _TOO_SLOW = 0.02  # A slice that takes this long was not made of quick ops after all.
 _MAX_BYTES = 256 * wire.KIB
-_PUSH_WAIT = 0.05
 _POLL = 0.002
 
 
@@ -32,7 +32,7 @@ class Shortcut:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._loop = asyncio.get_running_loop()
-        self._batches: deque[tuple[bool, Any]] = deque()  # The first may be decoded, and run up to `_position`.
+        self._batches: deque[Any] = deque()  # The first may be decoded, and run up to `_position`.
         self._position = 0
         self.awaited = 0  # The pin of the parcel that it is waiting for.
         self._timer: asyncio.TimerHandle | None = None
@@ -40,15 +40,15 @@ class Shortcut:
         self._quiet = contextvars.Context()
         self._quiet.run(np.seterr, all="ignore")
 
-    def submit(self, raw: bool, body: memoryview, *, idle: bool) -> None:
+    def submit(self, body: memoryview, *, idle: bool) -> None:
         """`idle` says that every earlier batch has been reported."""
         if self._batches:
-            self._batches.append((raw, body))
+            self._batches.append(body)
         elif idle:
-            self._batches.append((raw, body))
+            self._batches.append(body)
             self.advance()
         else:
-            self._runner.submit(raw, body)
+            self._runner.submit(body)
 
     def advance(self) -> None:
         self.awaited = 0
@@ -64,8 +64,8 @@ class Shortcut:
         self.awaited = 0
         self._awake_until = min(self._awake_until, 1e-9)  # Polling would take the GIL from that thread.
         while self._batches:
-            raw, batch = self._batches.popleft()
-            self._runner.submit(raw, batch[self._position :] if self._position else batch)
+            batch = self._batches.popleft()
+            self._runner.submit(batch[self._position :] if self._position else batch)
             self._position = 0
 
     def _take_turn(self) -> None:
@@ -79,17 +79,17 @@ class Shortcut:
 
     def _run_slice(self) -> bool:
         """Returns whether there is more that could run now."""
-        runner, (raw, batch) = self._runner, self._batches[0]
+        runner, batch = self._runner, self._batches[0]
         if type(batch) is memoryview:
-            if raw or runner.uploading or len(batch) > _MAX_BYTES:
+            if runner.arrivals.due or len(batch) > _MAX_BYTES:  # Any instruction might have to wait for a transfer.
                 self.give_up()
                 return False
-            batch = encoding.unpack(batch)
-            self._batches[0] = raw, batch
+            self._batches[0] = batch = encoding.unpack(batch)
         start = self._position
         end, stuck = self._quick_until(batch, start)
         self._position, finished = end, end >= len(batch)
-        runner.run_inline(batch[start:end], finished)
+        if end > start or finished:
+            runner.run_inline(batch[start:end], finished)
         if finished:
             self._batches.popleft()
             self._position = 0
@@ -101,7 +101,7 @@ class Shortcut:
             self.awaited = batch[end + 1][3]
             self._stay_awake()
             if self._timer is None:
-                self._timer = self._loop.call_later(_PUSH_WAIT, self._check, self.awaited)
+                self._timer = self._loop.call_later(PUSH_WAIT, self._check, self.awaited)
         else:
             self.give_up()
         return False
@@ -141,4 +141,4 @@ class Shortcut:
         if self.awaited == pin:
             self.give_up()
         elif self.awaited:
-            self._timer = self._loop.call_later(_PUSH_WAIT, self._check, self.awaited)
+            self._timer = self._loop.call_later(PUSH_WAIT, self._check, self.awaited)
