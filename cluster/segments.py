@@ -18,7 +18,7 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,9 @@ MIN_BYTES = 1 * wire.MIB  # Below this, chunks are as fast.
 # Linux writes to one such file from one thread at a time, so a large array is several, mapped side by side.
 MAX_STRIPES = 4
 _MIN_STRIPE = 16 * wire.MIB
-_MAP_FIXED, _POPULATE_READ = 0x10, 22
-_MAX_MAPPINGS = 8192  # With their stripes, at most half of what Linux allows by default.
+_HUGE = 2 * wire.MIB  # Pages of this size are filled faster, and cost next to nothing to map and free.
+_MAP_FIXED, _POPULATE_READ, _COLLAPSE = 0x10, 22, 25
+_MAX_MAPPINGS = 8192  # With their stripes and margins, at most three quarters of what Linux allows by default.
 _mappings: set[int] = set()
 _descriptors: set[int] = set()
 
@@ -66,17 +67,23 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
     return mapped
 
 
-def _fault_in(spans: list[tuple[int, int]]) -> None:
-    """What is fetched gets read, and mapping its pages in bulk beats one fault at a time. It is only advice."""
-    helpers = [
-        threading.Thread(target=_libc().madvise, args=(*span, _POPULATE_READ), daemon=True) for span in spans[1:]
-    ]
-    with contextlib.suppress(RuntimeError):  # No thread can be started.
-        for helper in helpers:
-            helper.start()
-        _libc().madvise(*spans[0], _POPULATE_READ)
-        for helper in helpers:
-            helper.join()
+class _Range:
+    """Addresses to map files at, from a huge page's boundary. What is mapped there goes when this does."""
+
+    _address = 0
+
+    def __init__(self, size: int) -> None:
+        if len(_mappings) >= _MAX_MAPPINGS:
+            raise OSError(errno.ENOMEM, "too many mappings")
+        self._size, self._unmap = size + _HUGE, _libc().munmap
+        self._address = _map(None, self._size, 0, mmap.MAP_ANONYMOUS, -1)
+        _mappings.add(self._address)
+        self.start = -(-self._address // _HUGE) * _HUGE
+
+    def __del__(self, mappings: set[int] = _mappings) -> None:  # The default outlasts the module's names, at exit.
+        if self._address:
+            mappings.discard(self._address)
+            self._unmap(self._address, self._size)
 
 
 class Segment:
@@ -86,7 +93,6 @@ class Segment:
     """
 
     descriptors: Sequence[int] = ()
-    address = 0
 
     def __init__(self, stripes: Sequence[int], *, writable: bool) -> None:
         """The caller goes on owning the descriptors in `stripes`."""
@@ -94,18 +100,14 @@ class Segment:
 
         if any(fcntl.fcntl(stripe, fcntl.F_GET_SEALS) & _seals() != _seals() for stripe in stripes):
             raise OSError(errno.EPERM, "the memory is not sealed")
-        if len(_mappings) >= _MAX_MAPPINGS:
-            raise OSError(errno.ENOMEM, "too many mappings")
         sizes = [os.fstat(stripe).st_size for stripe in stripes]
-        self.nbytes, self._unmap = sum(sizes), _libc().munmap
-        self.address = address = _map(None, self.nbytes, 0, mmap.MAP_ANONYMOUS, -1)
-        _mappings.add(address)
+        self.nbytes, self._range = sum(sizes), _Range(sum(sizes))
+        self.address = address = self._range.start
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        spans = list(zip(itertools.accumulate(sizes, initial=address), sizes, strict=False))
-        for stripe, (start, size) in zip(stripes, spans, strict=True):
+        for stripe, start, size in zip(stripes, itertools.accumulate(sizes, initial=address), sizes, strict=False):
             _map(start, size, protection, _MAP_FIXED, stripe)
-        if writable:
-            _fault_in(spans)
+        if writable:  # What is fetched gets read, and mapping its pages in bulk beats one fault at a time.
+            _libc().madvise(address, self.nbytes, _POPULATE_READ)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -125,15 +127,10 @@ class Segment:
         return np.asarray(self)[offset:end].view(dtype).reshape(shape)
 
     # The defaults outlast the module's own names, at exit.
-    def __del__(
-        self, close: Any = os.close, mappings: set[int] = _mappings, descriptors: set[int] = _descriptors
-    ) -> None:
+    def __del__(self, close: Any = os.close, descriptors: set[int] = _descriptors) -> None:
         for descriptor in self.descriptors:
             descriptors.discard(descriptor)
             close(descriptor)
-        if self.address:
-            mappings.discard(self.address)
-            self._unmap(self.address, self.nbytes)
 
 
 def _has_spare_descriptors() -> bool:
@@ -167,7 +164,7 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
         array.flags.c_contiguous
         and (count := min(MAX_STRIPES, len(os.sched_getaffinity(0)), array.nbytes // _MIN_STRIPE)) > 1
     ):
-        step = -(-array.nbytes // count // wire.MIB) * wire.MIB // array.itemsize
+        step = -(-array.nbytes // count // _HUGE) * _HUGE // array.itemsize
         parts = [array.reshape(-1)[start : start + step] for start in range(0, array.size, step)]
     # Files, so that each closes itself when the last thread lets go of it, even after Ctrl-C.
     files = [io.FileIO(os.memfd_create("farhand", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w") for _ in parts]
@@ -194,13 +191,33 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
                 file.close()
 
 
+def _huge_pages(descriptor: int, size: int) -> Iterator[int]:
+    """Backs an empty file with one huge page at each step, for as long as Linux will, and gives how far they reach.
+
+    Few systems give shared memory huge pages unasked. From 6.1 on, Linux merges a range that has a page in it.
+    """
+    if size >= _HUGE:
+        os.ftruncate(descriptor, size)
+        window = _Range(size)
+        _map(window.start, size, mmap.PROT_READ, _MAP_FIXED, descriptor)
+        for offset in range(0, size - _HUGE + 1, _HUGE):
+            os.pwrite(descriptor, b"\0", offset)
+            if _libc().madvise(window.start + offset, _HUGE, _COLLAPSE):
+                return
+            yield offset + _HUGE
+
+
 def _fill(file: io.FileIO, array: NDArray[Any], stop: threading.Event) -> None:
     """Seals the file only if all went well, so that mapping it is the check."""
     import fcntl
 
     with contextlib.suppress(OSError, ValueError):
+        ready, prepared, written = _huge_pages(file.fileno(), array.nbytes), 0, 0
         for piece in encoding.pieces(array):
             remaining = encoding.raw(piece)
+            written += len(remaining)
+            while prepared < written:
+                prepared = next(ready, array.nbytes)
             while remaining:
                 if stop.is_set():
                     return
