@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from sys import _getframe
+from types import MethodType
 from typing import TYPE_CHECKING, Any
-from weakref import ref
 
 import numpy as np
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _SCALARS = frozenset({bool, int, float, complex, Number})
 _mode, _DEFAULT, _here, _new = scope.mode.get, scope.DEFAULT, sites.here, object.__new__
+_signature_of, _site_of = cached.get, sites.known.get
 
 
 def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
@@ -56,7 +58,7 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
         else:
             break
     else:
-        signature = cached.get(tuple(key))
+        signature = _signature_of(tuple(key))
         if signature is not None and signature.meta is not None and place is not None:
             session = place.direct
             if (
@@ -65,9 +67,13 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
                 and (mode is _DEFAULT or place.name in mode.fits)
             ):
                 item[0] = site = _here()
-                item[1] = number = next_id()
-                value = Value(place, signature.meta, number, op.name, site)
-                session.live[ref(value, session.put)] = number
+                value = _new(Value)
+                value.place = place
+                value.meta = signature.meta
+                value.id = item[1] = number = next_id()
+                value.op = op.name
+                value.site = site
+                value.__del__ = MethodType(session.put, number)
                 session.put((signature.call, item))
                 session.issued = number
                 result = _new(Tensor)
@@ -76,6 +82,56 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
                     result._become_view(operands[0], op, attrs, inputs[0])
                 return result
     return apply_on(None, op, *operands, **attrs)
+
+
+def apply_pair(op: Op, x: Any, y: Any) -> Tensor:
+    """`apply` for two operands, no attributes and no view. Only farhand's own functions may call it."""
+    # Operators are most of what programs do, and without a loop or lists they cost half as much.
+    a: float  # A handle or a scalar, as is `b`.
+    b: float
+    mode = _mode()
+    if mode.watched:
+        return apply_on(None, op, x, y)
+    if type(x) is Tensor and (first := x._value) is not None:
+        place, kind = first.place, type(y)
+        if kind is Tensor and (second := y._value) is not None and second.place is place:
+            signature, a, b = _signature_of((op, first.meta, second.meta)), first.id, second.id
+        elif kind is float:
+            signature, a, b = _signature_of((op, first.meta, float)), first.id, y
+        else:
+            return apply(op, x, y)
+    elif type(x) is float and type(y) is Tensor and (second := y._value) is not None:
+        place, signature, a, b = second.place, _signature_of((op, float, second.meta)), x, second.id
+    else:
+        return apply(op, x, y)
+    session = place.direct
+    if (
+        signature is None
+        or signature.meta is None
+        or session is None
+        or session.queue.qsize() >= session.room
+        or not (mode is _DEFAULT or place.name in mode.fits)
+    ):
+        return apply_on(None, op, x, y)
+    try:
+        frame = _getframe(2)
+        if (site := _site_of(id(frame.f_code) + frame.f_lasti, 0)) <= 0:
+            site = _here()
+    except ValueError:  # An operator was itself a thread's first frame.
+        site = 0
+    value = _new(Value)
+    value.place = place
+    value.meta = signature.meta
+    value.id = number = next_id()
+    value.op = op.name
+    value.site = site
+    put = session.put
+    value.__del__ = MethodType(put, number)
+    put((signature.call, (site, number, a, b)))
+    session.issued = number
+    result = _new(Tensor)
+    result._value = value
+    return result
 
 
 def apply_on(device: str | Device | None, op: Op, /, *operands: Any, like: Array | None = None, **attrs: Any) -> Tensor:

@@ -15,7 +15,8 @@ from farhand.ops.indexing import ARRAY, Key, KeyPart
 def parse_key(key: Any) -> tuple[Key, tuple[Any, ...]]:
     """The `key` attribute, and the masks and integer arrays that it refers to, of which basic indexing has none."""
     arrays: list[Any] = []
-    return tuple([_part(part, arrays) for part in (key if isinstance(key, tuple) else (key,))]), tuple(arrays)
+    parts = tuple([_part(part, arrays) for part in key]) if isinstance(key, tuple) else (_part(key, arrays),)
+    return parts, tuple(arrays)
 
 
 def _part(part: Any, arrays: list[Any]) -> KeyPart:

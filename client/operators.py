@@ -23,10 +23,12 @@ Operand: TypeAlias = Union["Operators", Scalar, np.ndarray[Any, Any], list[Any],
 
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
+_INTEGERS = frozenset({int})
+
 _M = TypeVar("_M", bound="Mutation")
 
 
-# These are the hot path, so each method calls `dispatch.apply` itself.
+# These are the hot path, so each method calls `dispatch` itself.
 def _unary(op: Op) -> Callable[[Operators], Tensor]:
     def method(self: Operators, /) -> Tensor:
         return dispatch.apply(op, self)
@@ -36,14 +38,14 @@ def _unary(op: Op) -> Callable[[Operators], Tensor]:
 
 def _binary(op: Op) -> Callable[[Operators, Operand], Tensor]:
     def method(self: Operators, other: Operand, /) -> Any:
-        return dispatch.apply(op, self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        return dispatch.apply_pair(op, self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     return method
 
 
 def _reflected(op: Op) -> Callable[[Operators, Operand], Tensor]:
     def method(self: Operators, other: Operand, /) -> Any:
-        return dispatch.apply(op, other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        return dispatch.apply_pair(op, other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     return method
 
@@ -141,7 +143,7 @@ class Operators:
         if arrays:
             return dispatch.apply(indexing.gather, self, *arrays, key=parts)
         # Only an all-integer key needs the shape, which may mean a wait.
-        single = all(type(part) is int for part in parts) and len(parts) == len(self.shape)
+        single = _INTEGERS.issuperset(map(type, parts)) and len(parts) == len(self.shape)
         return dispatch.apply(indexing.element if single else indexing.index, self, key=parts)
 
     def __len__(self) -> int:

@@ -230,14 +230,14 @@ class Sender:
 
     def _encode(self) -> _Batch | None:
         # The hot path: one pass, with no call per op but the appends.
-        backlog, slots, live = self._backlog, self._slots, self._session.live
+        backlog, slots = self._backlog, self._slots
         batch, size = _Batch(), 0
         body: list[Any] = []
         while backlog:
             entry = backlog.popleft()
             if type(entry) is not tuple:
                 if entry is not None:
-                    body += (-1, live.pop(entry, 0))
+                    body += (-1, entry)
             elif len(entry) == 2:
                 slot = slots.get(entry[0])
                 if slot is None:

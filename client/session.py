@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 import os
 import queue
-import weakref
 from collections import deque
 from dataclasses import dataclass
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from farhand.client import sites
@@ -45,7 +45,7 @@ class Load:
 class Session:
     """The link's threads write the state; anyone reads it.
 
-    `queue` holds `(call, item)` for an op, `(code, item, held)` for any other instruction, a dead weak reference for a
+    `queue` holds `(call, item)` for an op, `(code, item, held)` for any other instruction, a handle for a
     free, and None to wake the sender. What an entry holds is dropped when the worker has run it.
     """
 
@@ -57,9 +57,7 @@ class Session:
         self.places: list[Place] = []
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ends the sender's nap.
-        # A value's weak reference has this as its callback. It is C code, so it cannot deadlock or swallow a Ctrl-C.
         self.put = self.queue.put
-        self.live: dict[weakref.ref[Value], int] = {}
         self.requests: dict[int, Future] = {}
         self.changes = Signal()
         self.up = False
@@ -110,7 +108,7 @@ class Session:
 
     def new_value(self, place: Place, meta: Meta | None, op: str, site: int) -> Value:
         value = Value(place, meta, next_id(), op, site)
-        self.live[weakref.ref(value, self.put)] = value.id
+        value.__del__ = MethodType(self.put, value.id)
         return value
 
     def check(self, value: Value | None = None) -> None:

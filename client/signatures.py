@@ -21,7 +21,7 @@ MAX_OPERANDS = 1 << 20  # With its results.
 MAX_ATTRIBUTE_BYTES = 1 * wire.MIB  # With any Python integers that are wider than 64 bits.
 
 _OPERAND_BYTES = 20  # The most that a handle or a scalar of fixed width takes on the wire, about.
-_WIDE_BYTES = 16 * wire.KIB  # A full batch of narrower ops fits in a message without anyone counting.
+_WIDE_BYTES = 8 * wire.KIB  # A full batch of narrower ops fits in a message without anyone counting.
 _MAX_CACHED = 1 << 14
 _PLAIN = frozenset({int, str, bytes, type(None), type(...), *map(type, encoding.DTYPES.values())})
 

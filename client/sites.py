@@ -7,10 +7,11 @@ import sys
 from types import CodeType, FrameType
 
 _MAX_CACHED = 1 << 14
-_INTERNAL = -1
+INTERNAL = -1
 
-# By the id of a code object, since hashing one is slow. `_codes` keeps those ids from being reused.
-_cached: dict[tuple[int, int], int] = {}
+# By the address of the instruction within its code object, since hashing one of those is slow. `_codes` keeps the
+# addresses from being reused.
+known: dict[int, int] = {}
 _codes: list[CodeType] = []
 _numbers: dict[str, int] = {}
 _lines: dict[int, str] = {}
@@ -21,8 +22,8 @@ def here() -> int:
     """The innermost line outside farhand. Neither the caller nor its own caller can be that line."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        site = _cached.get((id(frame.f_code), frame.f_lasti)) or _learn(frame)
-        if site != _INTERNAL:
+        site = known.get(id(frame.f_code) + frame.f_lasti) or _learn(frame)
+        if site != INTERNAL:
             return site
         frame = frame.f_back
     return 0
@@ -39,15 +40,15 @@ def is_internal(frame: FrameType) -> bool:
 
 
 def _learn(frame: FrameType) -> int:
-    code, site = frame.f_code, _INTERNAL
+    code, site = frame.f_code, INTERNAL
     if not is_internal(frame):
         text, fresh = f"{code.co_filename}:{frame.f_lineno}", next(_counter)
         _lines[fresh] = text
         if (site := _numbers.setdefault(text, fresh)) != fresh:
             del _lines[fresh]
     if len(_codes) >= _MAX_CACHED:
-        _cached.clear()
+        known.clear()
         _codes.clear()
     _codes.append(code)
-    _cached[id(code), frame.f_lasti] = site
+    known[id(code) + frame.f_lasti] = site
     return site

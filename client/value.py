@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from farhand.cluster.device import Device, parse_task, task_name
@@ -44,7 +45,13 @@ class Role(enum.Enum):
 
 
 class Value:
-    """One result. A remote one is freed when this object dies."""
+    """One result. A remote one is freed when this object dies.
+
+    Python looks a finalizer up through descriptors, so a slot gives each value its own. A remote one's is its queue's
+    `put`, bound to its id. That is C code, so it cannot deadlock or swallow a Ctrl-C.
+    """
+
+    __slots__ = ("__del__", "__dict__", "__weakref__", "id", "meta", "op", "place", "site")
 
     # Few values need these, so they cost nothing until they are set.
     role = Role.TENSOR
@@ -60,6 +67,7 @@ class Value:
         self.id = id
         self.op = op
         self.site = site
+        self.__del__: Callable[[], object] = tuple
 
     def alias(self) -> Value:
         """The same content under another identity, which is what tapes go by. No task hears of it."""
@@ -96,6 +104,7 @@ class Symbol(Value, Traced):
     ) -> None:
         self.trace, self.index = trace, index
         self.place, self.meta, self.dtype, self.op, self.site = place, meta, dtype, op, site
+        self.__del__ = tuple
 
     def _refuse(self) -> Any:
         raise self.escaped()

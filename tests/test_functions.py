@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -185,11 +186,11 @@ def test_a_function_is_freed_on_its_workers(ctx):
     baseline = ctx.stats(TASK_0).live_bytes
     f = fh.function(lambda x: x + np.ones(100_000))
     assert f(fh.ones(1, device=TASK_0)).shape == (100_000,)
-    session = ctx._inside.links[TASK_0].session
+    program = weakref.ref(next(iter(f._traces.values())).plan.parts[-1]._registered)
     assert ctx.stats(TASK_0).live_bytes >= baseline + 800_000
     del f
     gc.collect()
-    wait_until(lambda: ctx.stats(TASK_0).live_bytes == baseline and not session.live)
+    wait_until(lambda: ctx.stats(TASK_0).live_bytes == baseline and program() is None)
 
 
 def test_the_optimized_engine_prunes_folds_and_merges(ctx):

@@ -110,6 +110,8 @@ class Shortcut:
         """Where to stop, and whether that is because the next instruction cannot run here now."""
         executor, inbox = self._runner.executor, self._runner.inbox
         quick, limit = executor.quick, min(len(batch), start + _SLICE)
+        if quick.issuperset(batch[start:limit:2]):
+            return limit, False
         for index in range(start, limit, 2):
             code = batch[index]
             if code in quick:

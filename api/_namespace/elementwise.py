@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol, overload
 
 from farhand._namespace.searching import nonzero
-from farhand.client.dispatch import apply
+from farhand.client.dispatch import apply, apply_pair
 from farhand.client.operators import Operand
 from farhand.client.tensor import Tensor
 from farhand.ops import elementwise as ops
@@ -35,7 +35,7 @@ def _unary(op: Op, summary: str) -> _Unary:
 
 def _binary(op: Op, summary: str) -> _Binary:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
-        return apply(op, x1, x2)
+        return apply_pair(op, x1, x2)
 
     _describe(function, op, summary)
     return function
