@@ -98,6 +98,8 @@ def apply_pair(op: Op, x: Any, y: Any) -> Tensor:
             signature, a, b = _signature_of((op, first.meta, second.meta)), first.id, second.id
         elif kind is float:
             signature, a, b = _signature_of((op, first.meta, float)), first.id, y
+        elif kind is int and y >= 0:
+            signature, a, b = _signature_of((op, first.meta, y.bit_length())), first.id, y
         else:
             return apply(op, x, y)
     elif type(x) is float and type(y) is Tensor and (second := y._value) is not None:

@@ -5,7 +5,6 @@ The chunks of uploads take turns with the batches, so no batch waits for more th
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import queue
 import threading
@@ -199,8 +198,10 @@ class Sender:
         stamps = session.issued, session.updated
         waiting = session.queue.qsize()
         count = max(0, min(waiting, wire.BATCH_ENTRIES - len(backlog)))
-        with contextlib.suppress(queue.Empty):  # An ended session's queue is purged from other threads.
+        try:  # noqa: SIM105 - as in `_nap`
             backlog.extend(itertools.starmap(session.queue.get_nowait, itertools.repeat((), count)))
+        except queue.Empty:  # An ended session's queue is purged from other threads.
+            pass
         session.changes.notify()
         kept = self._hold_back()
         batch = self._encode()

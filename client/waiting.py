@@ -38,8 +38,9 @@ class Signal:
         self.bells: set[queue.SimpleQueue[None]] = set()
 
     def notify(self) -> None:
-        for bell in tuple(self.bells):
-            bell.put(None)
+        if self.bells:
+            for bell in tuple(self.bells):
+                bell.put(None)
 
     def wait(self, ready: Callable[[], object], deadline: float | None = None) -> bool:
         return wait_on((self,), ready, deadline)

@@ -48,14 +48,31 @@ class Meta:
 
 meta = functools.lru_cache(maxsize=8192)(Meta)
 
+
+def _mean(x: Any, *, axis: Any, keepdims: bool) -> Any:
+    if type(x) is not np.ndarray or x.dtype.char not in "fd" or not x.size or not x.ndim:
+        return np.mean(x, axis=axis, keepdims=keepdims)
+    total = _DIRECT["sum"](x, axis, None, None, keepdims)
+    count = x.size // total.size
+    # NumPy divides in float64. For a count that float32 holds exactly, the result is the same to the bit.
+    return total / count if count <= 1 << 24 else (total / np.intp(count)).astype(x.dtype)
+
+
 # What these NumPy functions come down to. For a small array, their Python wrappers take longer than the work.
 _DIRECT: dict[str, Callable[..., Any]] = {
     "sum": np.add.reduce,
     "prod": np.multiply.reduce,
     "max": np.maximum.reduce,
     "min": np.minimum.reduce,
+    "mean": _mean,
     "matrix_transpose": operator.attrgetter("mT"),
 }
+
+
+def direct(xp: Any, name: str) -> Callable[..., Any]:
+    """The namespace's function of that name, or a quicker equal."""
+    function: Callable[..., Any] = (xp is np and _DIRECT.get(name)) or functools.reduce(getattr, name.split("."), xp)
+    return function
 
 
 @dataclass(eq=False, slots=True)
@@ -103,8 +120,7 @@ class Op:
         """The kernel as a function of the operands alone."""
         if self.kernel is not None:
             return functools.partial(self.kernel, xp, **attrs)
-        direct = _DIRECT.get(self.name) if xp is np else None
-        function: Callable[..., Any] = direct or functools.reduce(getattr, self.name.split("."), xp)
+        function = direct(xp, self.name)
         return functools.partial(function, **attrs) if attrs else function
 
     def compute(self, xp: Any, /, *operands: Any, **attrs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import DType, Meta, Op, Result, define
+from farhand.ops.base import DType, Meta, Op, Result, define, direct
 from farhand.ops.rules import Input, broadcast, from_partials, on_arrays, one_axis, probe, shape_of
 from farhand.protos.errors import InvalidArgumentError
 
@@ -40,12 +40,12 @@ def _sigmoid(xp: Any, x: Any) -> Any:
 def _shifted(xp: Any, x: Any, axis: int) -> Any:
     """Logits whose largest is zero, so that `exp` cannot overflow."""
     x = _floating(xp, x)
-    return x - xp.max(x, axis=axis, keepdims=True)
+    return x - direct(xp, "max")(x, axis=axis, keepdims=True)
 
 
 def _softmax(xp: Any, x: Any, *, axis: int) -> Any:
     weights = xp.exp(_shifted(xp, x, axis))
-    return weights / xp.sum(weights, axis=axis, keepdims=True)
+    return weights / direct(xp, "sum")(weights, axis=axis, keepdims=True)
 
 
 def _softmax_rule(x: Meta, *, axis: int) -> Result:
@@ -60,7 +60,7 @@ def _softmax_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: int) -> tuple[An
 
 def _log_softmax(xp: Any, x: Any, *, axis: int) -> Any:
     shifted = _shifted(xp, x, axis)
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+    return shifted - xp.log(direct(xp, "sum")(xp.exp(shifted), axis=axis, keepdims=True))
 
 
 def _log_softmax_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: int) -> tuple[Any]:
@@ -76,9 +76,10 @@ def _cross_entropy(xp: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
         raise InvalidArgumentError(f"label {wrong} is out of range: with {classes} classes, use 0 to {classes - 1}")
     shifted = _shifted(xp, logits, -1)
     weights = xp.exp(shifted)
-    total = xp.sum(weights, axis=-1, keepdims=True)
-    losses = xp.log(total[..., 0]) - xp.reshape(shifted[chosen], labels.shape)
-    return losses, weights / total - xp.astype(chosen, weights.dtype)
+    total = direct(xp, "sum")(weights, axis=-1, keepdims=True)
+    picked = shifted[chosen]
+    losses = xp.log(total[..., 0]) - (picked if labels.ndim == 1 else xp.reshape(picked, labels.shape))
+    return losses, weights / total - xp.asarray(chosen, dtype=weights.dtype)
 
 
 def _cross_entropy_rule(logits: Meta, labels: Meta) -> list[Result]:

@@ -30,6 +30,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ARRAY, _SCALAR, _DTYPE, _SLICE, _ELLIPSIS, _COMPLEX, _BIG_INT, _FAILURE = range(8)
 
 _FEW = 64
+_NUMPYS = (np.ndarray, np.generic)
 
 Item = NDArray[Any] | Failure
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -78,7 +79,7 @@ def _layout(name: Any, *shape: Any) -> tuple[tuple[int, ...], np.dtype[Any], int
 
 
 def _extend(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPYS):
         code, head = _ARRAY if isinstance(value, np.ndarray) else _SCALAR, _head(value.dtype, value.shape)
         return tuple.__new__(msgpack.ExtType, (code, head + _native(value).tobytes()))  # Its own checks are slow.
     if isinstance(value, Failure):
@@ -146,7 +147,11 @@ def unpack(data: bytes | memoryview) -> Any:
 
 
 def nbytes(items: Sequence[Item]) -> int:
-    return sum(item.nbytes for item in items if not isinstance(item, Failure))
+    total = 0
+    for item in items:  # Every copy passes here, and a generator costs twice as much.
+        if not isinstance(item, Failure):
+            total += item.nbytes
+    return total
 
 
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

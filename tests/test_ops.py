@@ -315,3 +315,15 @@ def test_inspection_follows_the_context_and_the_scope(shared_ctx):
     assert list(info.dtypes(kind=("bool", "real floating"))) == ["bool", "float32", "float64"]
     assert info.default_dtypes()["indexing"] == fh.argsort(fh.zeros(1)).dtype
     assert (fh.__array_api_version__, info.capabilities()["max dimensions"]) == ("2025.12", 64)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), ()])
+def test_a_mean_equals_numpys_to_the_bit(dtype, axis):
+    x = (np.random.default_rng(0).normal(size=(7, 11, 13)) * 50).astype(dtype)
+    np.testing.assert_array_equal(fh.mean(x, axis=axis).numpy(), np.mean(x, axis=axis), strict=True)
+
+
+def test_a_mean_of_more_elements_than_float32_can_count_equals_numpys():
+    x = np.broadcast_to(np.float32(0.3), (1 << 24) + 1).copy()
+    np.testing.assert_array_equal(fh.mean(x).numpy(), np.mean(x), strict=True)

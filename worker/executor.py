@@ -22,6 +22,7 @@ from farhand.worker.task import Task
 from farhand.worker.user_code import Kept
 from farhand.worker.variables import Handle, Owner
 
+_SCALARS = (np.generic, bool, int, float, complex)
 _GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY = range(5)
 _FORMS: dict[tuple[bool, ...], int] = {
     (False,): _ARRAY,
@@ -33,7 +34,7 @@ _FORMS: dict[tuple[bool, ...], int] = {
 
 def settle(result: Any) -> Any:
     """NumPy gives scalars where the standard gives 0-d arrays."""
-    return np.asarray(result) if isinstance(result, np.generic | bool | int | float | complex) else result
+    return np.asarray(result) if isinstance(result, _SCALARS) else result
 
 
 def bind(op: Op, attrs: dict[str, Any], owner: Owner, nbytes: int, device: str) -> Callable[..., Any]:
@@ -166,16 +167,18 @@ class Executor:
 
     def look_up(self, handle: int) -> Any:
         """The value, or the failure that stands in for it."""
-        if handle in self.awaited:
-            self.awaited[handle]()
         if handle in self.table:
             return self.table[handle]
+        if handle in self.awaited:
+            self.awaited[handle]()
+            return self.look_up(handle)
         return self.failed.get(handle) or Failure("NotFoundError", f"there is no handle {handle!r}", self.task.name)
 
     def put(self, handle: int, value: Any) -> None:
-        if type(value) is Kept:
+        kind = type(value)
+        if kind is Kept:
             self.quick.discard(wire.FREE)  # Freeing it runs the user's finalizers.
-        (self.failed if isinstance(value, Failure) else self.table)[handle] = value
+        (self.failed if kind is Failure else self.table)[handle] = value
 
     def clear(self) -> None:
         for values in (self.table, self.failed, self.awaited, self.offers, self.steps, self.handlers):

@@ -255,12 +255,16 @@ class Runner:
             return Failure.of(error, self._task.name)
 
     def _parcel(self, handles: tuple[int, ...]) -> tuple[list[encoding.Item], int]:
-        refusal = Failure("InvalidArgumentError", "only arrays can leave the task that they live on", self._task.name)
-        values = [self.executor.look_up(handle) for handle in handles]
-        if ACCELERATORS:
-            values = list(map(self._on_host, values))
-        items = [value if isinstance(value, np.ndarray | Failure) else refusal for value in values]
-        nbytes = encoding.nbytes(items)
+        items, nbytes = [], 0
+        for value in map(self.executor.look_up, handles):
+            if ACCELERATORS:
+                value = self._on_host(value)
+            if isinstance(value, np.ndarray):
+                nbytes += value.nbytes
+            elif not isinstance(value, Failure):
+                refusal = "only arrays can leave the task that they live on"
+                value = Failure("InvalidArgumentError", refusal, self._task.name)
+            items.append(value)
         self.executor.counters.bytes_sent += nbytes
         return items, nbytes
 

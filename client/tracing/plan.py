@@ -6,6 +6,7 @@ them bundled, through the same queues as eager ops. So the same rules hold for t
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -75,11 +76,12 @@ class Part:
     def _compile(self) -> bytes:
         """The calls, and a batch that uses them, with slots for handles and each value freed after its last use."""
         kept = {slot for slot, _, _ in self.results}
-        last = {slot: node for node in self.nodes for slot in (*node.outputs, *node.slots) if slot not in kept}
+        nodes = _without_copies(self.nodes, kept)
+        last = {slot: node for node in nodes for slot in (*node.outputs, *node.slots) if slot not in kept}
         calls: dict[tuple[Any, ...], int] = {}
         batch: list[Any] = []
         kind = f"{self.device.type}:{self.device.index}"
-        for node in self.nodes:
+        for node in nodes:
             op, results = REGISTRY[node.op], [_meta(slot) for slot in node.outputs]
             involved = [*results, *(_meta(slot) for slot in node.slots if slot.device is not None)]
             scalars = tuple(type(x) is not Slot for x in node.inputs)
@@ -127,6 +129,19 @@ class Plan:
             for index in part.last_uses:
                 del known[index]
         return [_delivered(known[index], device, site) for index, device in self._outputs]
+
+
+def _without_copies(nodes: list[Node], kept: set[Slot]) -> list[Node]:
+    """A part's inputs have been brought to it, so the users of a copy can take the input itself."""
+    originals: dict[Slot, Slot] = {}
+    remaining = []
+    for node in nodes:
+        inputs = tuple(originals.get(x, x) if type(x) is Slot else x for x in node.inputs)
+        if node.op == identity.name and node.outputs[0] not in kept and type(inputs[0]) is Slot and inputs[0].device:
+            originals[node.outputs[0]] = inputs[0]
+        else:
+            remaining.append(dataclasses.replace(node, inputs=inputs))
+    return remaining
 
 
 def _delivered(value: Value, device: Device, site: int) -> Value:
