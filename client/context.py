@@ -140,8 +140,7 @@ class Context:
             session for session in inside.sessions if not session.ended and (session.has_work or session.failed_updates)
         ]
         for session in busy:
-            if not session.up:
-                session.link.revive()
+            session.link.revive()
         barriers = self._inside.ask_all(busy, "sync")
         wait_for([*barriers.values(), *inside.downloads], deadline, lambda answer: answer is LOST)
         for session, barrier in barriers.items():
@@ -200,8 +199,7 @@ class Context:
         if len(encoding.pack(names)) > MAX_ATTRIBUTE_BYTES:
             raise ResourceExhaustedError(f"the containers' names pass the limit of {MAX_ATTRIBUTE_BYTES:,} bytes")
         for link in inside.links.values():
-            if not link.session.up:
-                link.revive()
+            link.revive()
         inside.owner.reset(names)
         self._answers(inside.sessions, "reset", names)
 
@@ -242,8 +240,7 @@ class Context:
 
     def _settled_answer(self, link: Link, query: str, *arguments: Any) -> Any:
         inside = self._inside
-        if not link.session.up:
-            link.revive()
+        link.revive()
         # What the task has pinned for others is freed once they have received it.
         receivers = [session for session in link.session.receivers if session.up and session.has_work]
         wait_for([*inside.ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)

@@ -58,6 +58,8 @@ class Link:
 
     def revive(self) -> None:
         """Returns once the task takes work again, in whatever incarnation, or raises."""
+        if self.session.up:
+            return
         begun, deadline = self._dials_begun, time.monotonic() + _SECOND_LOOK
         self._bell.put(None)
 

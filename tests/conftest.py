@@ -5,6 +5,7 @@ A worker costs about half a second to start, so take the cheapest fixture that w
 - `shared_ctx`: one context for the whole module, for many small cases.
 - `ctx`: a fresh context on the module's cluster, for a test that leaves the cluster as it is.
 - `cluster` and `cluster_ctx`: the test's own workers, to add, remove, kill or restart.
+- `workers`: two for the whole module that know the ops of a `gate`, with no context.
 """
 
 import os
@@ -13,6 +14,7 @@ import pytest
 
 import farhand as fh
 
+from faults import Gate, gated_cluster
 from support import LeakCheck
 
 # SciPy reads this once, when it is first imported, which any test module may do.
@@ -52,6 +54,18 @@ def shared_ctx(shared_cluster):
 def ctx(shared_cluster):
     with fh.connect(shared_cluster) as context:
         yield context
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with gated_cluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def gate(tmp_path):
+    with Gate(tmp_path) as gate:
+        yield gate
 
 
 @pytest.fixture

@@ -16,16 +16,10 @@ import pytest
 import farhand as fh
 from farhand.errors import CancelledError, DeadlineExceededError, InvalidArgumentError
 
-from faults import MIB, Background, Gate, Producer, connect, gated_cluster, is_waiting, ramp, within
+from faults import MIB, Background, Gate, Producer, connect, is_waiting, ramp, within
 from support import MM, TASK_0, TASK_1, M, refusing_address, wait_until
 
 TASKS = (TASK_0, TASK_1)
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with gated_cluster(2) as cluster:
-        yield cluster
 
 
 @pytest.fixture

@@ -175,7 +175,6 @@ def test_bad_arguments_are_refused(jobs, options, cause):
 def test_workers_split_the_cores_unless_the_user_has_set_a_number(
     tmp_path, monkeypatch, environment, options, expected
 ):
-    pytest.importorskip("threadpoolctl")
     if cores.usable_cores() < 2:
         pytest.skip("needs two cores")
     # Python imports this in each worker, which then answers SIGUSR1 with the size of its BLAS pool.

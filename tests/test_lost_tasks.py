@@ -22,7 +22,6 @@ from faults import (
     Producer,
     Valve,
     connect,
-    gated_cluster,
     ramp,
     within,
 )
@@ -33,23 +32,11 @@ SURVIVOR, VICTIM = TASK_0, TASK_1
 LARGE = ramp(24 * MIB)
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with gated_cluster(2) as cluster:
-        yield cluster
-
-
 @pytest.fixture
 def pair():
     """For a test that starts a process, which must not outlive it."""
     with fh.LocalCluster({"worker": 2}) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def gate(tmp_path):
-    with Gate(tmp_path) as gate:
-        yield gate
 
 
 # A frozen task takes seconds to notice, so one fault strikes many situations at once, each in a context of its own.

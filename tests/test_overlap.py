@@ -11,23 +11,11 @@ from farhand.client import session as client_session
 from farhand.protos import encoding, wire
 from farhand.worker import arrivals
 
-from faults import MIB, Background, Gate, Valve, connect, gated_cluster, ramp
+from faults import MIB, Background, Valve, connect, gated_cluster, ramp
 from support import TASK_0, TASK_1, free_ports, wait_until
 
 TIMEOUT = 20
 SIZE = 3 * wire.WINDOW_CHUNKS * wire.CHUNK_BYTES // 2
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with gated_cluster(2) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def gate(tmp_path):
-    with Gate(tmp_path) as gate:
-        yield gate
 
 
 def small_work_goes_on(task):

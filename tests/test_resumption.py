@@ -10,16 +10,10 @@ import farhand as fh
 from farhand.cluster.channels import Dialer
 from farhand.errors import StaleHandleError, UnavailableError
 
-from faults import FAILURE_TIMEOUT, MIB, Background, Gate, Valve, connect, gated_cluster, ramp, within
+from faults import FAILURE_TIMEOUT, MIB, Background, Gate, Valve, connect, ramp, within
 from support import MM, TASK_0, TASK_1, M, wait_until
 
 LARGE = ramp(48 * MIB)
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with gated_cluster(2) as cluster:
-        yield cluster
 
 
 @pytest.fixture

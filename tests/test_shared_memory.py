@@ -80,6 +80,16 @@ def test_an_array_that_is_written_in_stripes_arrives_whole(ctx):
         np.testing.assert_array_equal(moved.to_device(TASK_1).numpy(), expected)
 
 
+@pytest.mark.parametrize("refused", [False, True], ids=["huge pages", "huge pages refused"])
+@pytest.mark.parametrize("nbytes", [(2 << 20) - 1, 2 << 20, (2 << 20) + 1, (35 << 20) + 3])
+def test_sizes_around_a_huge_page_are_shared_whole(monkeypatch, nbytes, refused):
+    if refused:
+        monkeypatch.setattr(segments, "_COLLAPSE", -1)  # As before Linux 6.1.
+    data = np.random.default_rng(0).integers(1, 256, 2 * nbytes, dtype=np.uint8)
+    for array in (data[:nbytes], data[::2], data.reshape(2, -1).T):
+        np.testing.assert_array_equal(segments.share(array), array, strict=True)
+
+
 def test_a_copy_takes_no_room_from_a_program_that_fits_its_limit():
     with fh.LocalCluster({"worker": 2}, memory_limit="10MiB") as cluster, fh.connect(cluster):
         x = fh.ones(DATA.shape, device=TASK_0)

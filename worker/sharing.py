@@ -116,8 +116,10 @@ class Doorkeeper:
         self._drop(connection)
 
 
-def _is_large(item: encoding.Item) -> bool:
-    return not isinstance(item, Failure) and item.nbytes >= segments.MIN_BYTES
+def _large(items: list[encoding.Item]) -> list[int]:
+    """The indices of those that may go through the door."""
+    sizes = (0 if isinstance(item, Failure) else item.nbytes for item in items)
+    return [index for index, size in enumerate(sizes) if size >= segments.MIN_BYTES][: door.MAX_ARRAYS]
 
 
 def _is_worth_copying(array: Any) -> bool:
@@ -125,15 +127,14 @@ def _is_worth_copying(array: Any) -> bool:
 
 
 def _locations(items: list[encoding.Item]) -> list[segments.Location | None]:
-    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_ARRAYS]
+    large = _large(items)
     return [segments.location(item) if index in large else None for index, item in enumerate(items)]
 
 
 async def shared_offsets(items: list[encoding.Item], memory: Memory) -> list[int | None]:
     """Moves a parcel's large arrays into shared memory where it can, and says where each begins there."""
-    large = [index for index, item in enumerate(items) if _is_large(item)][: door.MAX_ARRAYS]
     # Under a memory limit, a copy would take room that the program may be counting on. A broadcast would grow.
-    unshared = [index for index in large if _is_worth_copying(items[index])] if memory.limit is None else []
+    unshared = [index for index in _large(items) if _is_worth_copying(items[index])] if memory.limit is None else []
     if unshared:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
