@@ -92,7 +92,7 @@ def _transfer(values: Sequence[Value], place: Place, site: int) -> list[Value]:
     source.context.topology.check_filters(values[0].place, place)
     source.wait_for_room()
     nbytes = sum(value.meta.nbytes for value in values if value.meta)
-    load = target.small if nbytes <= wire.INLINE_BYTES else target.bulk
+    load = target.bulk if nbytes > wire.INLINE_BYTES and all(value.meta for value in values) else target.small
     target.wait_for_room(load=load)
     # The source keeps the parcel until this pin dies: when the copy has arrived or failed, or never got queued.
     pin = source.new_value(values[0].place, None, "copy", site)

@@ -200,7 +200,7 @@ class Link:
         session.failed_copies = max(session.failed_copies, report.failed_copies)
         if report.done:
             session.failed_updates = report.failed_updates
-            self._sender.acknowledge(report.done, report.settled)
+            self._sender.acknowledge(report.done, report.moving)
         if report.chunks_taken:
             self._sender.acknowledge_chunks(report.chunks_taken)
         if report.number and self._sender.answers.accept(report.number):

@@ -9,14 +9,14 @@ import itertools
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from farhand.client.session import Session
-from farhand.client.signatures import Call
+from farhand.client.signatures import OPERAND_BYTES, Call
 from farhand.cluster import segments
 from farhand.cluster.line import Line
 from farhand.protos import encoding, wire
@@ -24,6 +24,7 @@ from farhand.protos.sequence import Incoming, Outgoing
 from farhand.protos.worker_pb2 import Command, Open, View
 
 _NAP = 0.001
+_HANDLE_LISTS = {wire.RUN: slice(1, 4), wire.SEND: slice(1, 2), wire.RECEIVE: slice(1, 2)}  # Where in their items.
 
 
 class Payload(NamedTuple):
@@ -57,7 +58,7 @@ class Stream:
 class Sender:
     """gRPC runs `commands` on a thread of its own for each stream. That thread owns the fields while it holds `_turn`.
 
-    The link's thread acknowledges; `_lock` guards `_outgoing` and `_chunks`, which the two share.
+    The link's thread acknowledges; `_lock` guards `_outgoing`, `_chunks` and the session's transfers.
     """
 
     def __init__(self, session: Session) -> None:
@@ -97,16 +98,17 @@ class Sender:
             self._chunks.rewind()
         self._turn.release()
 
-    def acknowledge(self, done: int, settled: int) -> None:
+    def acknowledge(self, done: int, moving: Sequence[int]) -> None:
         session = self._session
         with self._lock:
             was_full = len(self._outgoing.kept) >= wire.WINDOW_BATCHES
             batches = self._outgoing.acknowledge(done)
-        while session.transfers and session.transfers[0][0] <= settled:
-            session.bulk.confirmed = max(session.bulk.confirmed, session.transfers.popleft()[1].mark)
+            for number in session.transfers.keys() - moving if session.transfers else ():
+                if number <= done:
+                    session.bulk.moving -= session.transfers.pop(number)[0]
         for batch in batches:
             batch.held.clear()
-            session.small.confirmed = max(session.small.confirmed, batch.mark)
+            session.small.passed = max(session.small.passed, batch.mark)
             if batch.stamps is not None:
                 session.confirmed, session.update_confirmed = batch.stamps
         if batches and was_full:
@@ -254,12 +256,16 @@ class Sender:
                     body += self._begin_transfer(batch, code, item, held)
                     break
                 body += (code, item)
+                if code in _HANDLE_LISTS:
+                    size += OPERAND_BYTES * sum(map(len, item[_HANDLE_LISTS[code]]))
                 if held is not None:
                     batch.mark = max(batch.mark, held.mark)
                     if code == wire.RECEIVE:
                         batch.held.append(held)
-                    elif (size := size + held.source.nbytes) > wire.BATCH_BYTES:
-                        break
+                    else:
+                        size += held.source.nbytes
+                if size > wire.BATCH_BYTES:
+                    break
         if not body:
             return None
         batch.body = encoding.pack(body, exact=False)
@@ -267,9 +273,12 @@ class Sender:
 
     def _begin_transfer(self, batch: _Batch, code: int, item: Any, payload: Payload) -> tuple[int, Any]:
         """Returns the instruction that ends the batch."""
+        load = self._session.bulk
+        nbytes, pin = (item[-1], payload.source) if code == wire.PULL else (payload.source.nbytes, None)
         with self._lock:
-            number = self._outgoing.acknowledged + len(self._outgoing.kept) + 1
-        self._session.transfers.append((number, payload if code == wire.PULL else Payload(None, payload.mark)))
+            self._session.transfers[self._outgoing.acknowledged + len(self._outgoing.kept) + 1] = nbytes, pin
+            load.moving += nbytes
+            load.passed = max(load.passed, payload.mark)
         if code == wire.UPLOAD:
             if (offset := self._give(item[1], payload.source)) is not None:
                 return wire.MAP, (*item, offset)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import os
 import queue
-from collections import deque
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -36,10 +35,15 @@ _next_serial = itertools.count(1).__next__
 
 @dataclass(slots=True)
 class Load:
-    """Bytes on their way to a task. Users' threads raise `issued`, and the link's thread follows with `confirmed`."""
+    """Bytes on their way to a task. Users' threads raise `issued`, and the link's threads follow with `passed`.
+
+    Small arrays pass when the worker has them. Large ones end in any order, so they pass as they leave the queue, and
+    count as `moving` from then on.
+    """
 
     issued: int = 0
-    confirmed: int = 0
+    passed: int = 0
+    moving: int = 0
 
 
 class Session:
@@ -72,9 +76,7 @@ class Session:
         self.issued = self.confirmed = 0
         self.updated = self.update_confirmed = self.update_reported = 0
         self.small, self.bulk = Load(), Load()  # Apart, so that a large transfer leaves room for small ones.
-        self.transfers: deque[tuple[int, Any]] = (
-            deque()
-        )  # Large ones that have not ended, each after its batch's number.
+        self.transfers: dict[int, Any] = {}  # Large ones that have not ended, by the numbers of their batches.
 
     def opened(self, identity: Identity) -> None:
         self.identity = identity
@@ -142,7 +144,7 @@ class Session:
             return
 
         def roomy() -> bool:
-            heavy = load is not None and self.has_work and load.issued - load.confirmed > MAX_QUEUED_BYTES
+            heavy = load is not None and self.has_work and load.issued - load.passed + load.moving > MAX_QUEUED_BYTES
             return not heavy and self.queue.qsize() < MAX_QUEUED
 
         while not (self.up and roomy()):

@@ -20,7 +20,7 @@ T = TypeVar("T")
 MAX_OPERANDS = 1 << 20  # With its results.
 MAX_ATTRIBUTE_BYTES = 1 * wire.MIB  # With any Python integers that are wider than 64 bits.
 
-_OPERAND_BYTES = 20  # The most that a handle or a scalar of fixed width takes on the wire, about.
+OPERAND_BYTES = 20  # The most that a handle or a scalar of fixed width takes on the wire, about.
 _WIDE_BYTES = 8 * wire.KIB  # A full batch of narrower ops fits in a message without anyone counting.
 _MAX_CACHED = 1 << 14
 _PLAIN = frozenset({int, str, bytes, type(None), type(...), *map(type, encoding.DTYPES.values())})
@@ -117,7 +117,7 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
     scalars = tuple([not isinstance(operand, Value) for operand in operands])
     outputs = [known for known, _ in results]
     which = (head, scalars, *costs(op, outputs, outputs + metas))
-    if (width := count * _OPERAND_BYTES + digits) > _WIDE_BYTES:
+    if (width := count * OPERAND_BYTES + digits) > _WIDE_BYTES:
         return Signature(Call(op, attrs, scalars, which[2], False, width), results, single)
     call = _calls.get(which) or _remember(_calls, which, Call(op, attrs, *which[1:]))
     return _remember(cached, key, Signature(call, results, single))

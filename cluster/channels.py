@@ -50,21 +50,29 @@ class Dialer:
 
     A silent peer must be given up within `failure_timeout`. That time is split: 15% until a ping leaves, 45% for its
     answer and 25% for one new connection, which leaves 15% to spare. Pings need no GIL, so a busy peer answers.
+
+    gRPC sends at most one ping a second. Under a short timeout the other two shares shrink to make up for that, but
+    only so far, or a busy machine would look dead.
     """
 
     access: Access
     failure_timeout: float
 
     @property
+    def _after_ping(self) -> float:
+        whole = self.failure_timeout
+        return min(0.7 * whole, max(0.45 * whole, 0.95 * whole - 1))
+
+    @property
     def grace(self) -> float:
         """How long to go on redialling a peer that refuses, before it counts as unavailable."""
-        return min(0.4, self.failure_timeout * 0.2)
+        return min(0.4, self._after_ping * 20 / 70)
 
     def open(self, address: str, *, patient: bool = False, module: Any = grpc) -> Any:
         """A new channel. Each dial gets its own, so that no backoff or DNS answer is inherited from the last."""
-        connect_timeout = self.failure_timeout * 0.25
+        connect_timeout = self._after_ping * 25 / 70
         options = [
-            *_options(self.failure_timeout * 0.15, self.failure_timeout * 0.45),
+            *_options(self.failure_timeout * 0.15, self._after_ping * 45 / 70),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
             ("grpc.use_local_subchannel_pool", 1),

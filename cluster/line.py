@@ -35,7 +35,7 @@ class Line:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 near, far = socket.socketpair()
                 with far:
-                    stack.enter_context(near)
+                    stack.enter_context(near).settimeout(None)  # Whatever the program has made the default.
                     door.give(attempt, [far.fileno()], line=True)
                 stack.pop_all()
                 return Line(near)
@@ -45,6 +45,7 @@ class Line:
         try:
             self._connection.sendall(LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
         except OSError:
+            self._end()  # Or the receiver would go on waiting for answers to what was never sent.
             return False
         return True
 
@@ -74,5 +75,8 @@ class Line:
             deque(replies, maxlen=0)
         except grpc.RpcError as error:
             self._failure = error
+        self._end()
+
+    def _end(self) -> None:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)

@@ -11,14 +11,14 @@ import contextlib
 import ctypes
 import errno
 import functools
-import io
 import itertools
 import math
 import mmap
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ _MIN_STRIPE = 16 * wire.MIB
 _HUGE = 2 * wire.MIB  # Pages of this size are filled faster, and cost next to nothing to map and free.
 _MAP_FIXED, _POPULATE_READ, _COLLAPSE = 0x10, 22, 25
 _MAX_MAPPINGS = 8192  # With their stripes and margins, at most three quarters of what Linux allows by default.
-_mappings: set[int] = set()
-_descriptors: set[int] = set()
+_mappings: set[weakref.ref[_Held]] = set()
+_descriptors: set[weakref.ref[_Held]] = set()
 
 Location = tuple[Sequence[int], int]
 
@@ -67,23 +67,39 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
     return mapped
 
 
-class _Range:
-    """Addresses to map files at, from a huge page's boundary. What is mapped there goes when this does."""
+class _Held:
+    """Something of the kernel's that is given back when this object dies.
 
-    _address = 0
+    Python finds the finalizer in the slot. It is C code, since one in Python would swallow a Ctrl-C.
+    """
+
+    __slots__ = ("__del__", "__weakref__", "number")
+    number: int
+
+    def _hold(self, tally: set[weakref.ref[_Held]], give_back: Callable[..., object], *arguments: int) -> None:
+        self.__del__ = functools.partial(give_back, *arguments)
+        tally.add(weakref.ref(self, tally.discard))
+
+
+class _Descriptor(_Held):
+    __slots__ = ()
+
+    def __init__(self, number: int) -> None:
+        self._hold(_descriptors, os.close, number)
+        self.number = number
+
+
+class _Range(_Held):
+    """Addresses to map files at, from a huge page's boundary at `number`."""
+
+    __slots__ = ()
 
     def __init__(self, size: int) -> None:
         if len(_mappings) >= _MAX_MAPPINGS:
             raise OSError(errno.ENOMEM, "too many mappings")
-        self._size, self._unmap = size + _HUGE, _libc().munmap
-        self._address = _map(None, self._size, 0, mmap.MAP_ANONYMOUS, -1)
-        _mappings.add(self._address)
-        self.start = -(-self._address // _HUGE) * _HUGE
-
-    def __del__(self, mappings: set[int] = _mappings) -> None:  # The default outlasts the module's names, at exit.
-        if self._address:
-            mappings.discard(self._address)
-            self._unmap(self._address, self._size)
+        address = _map(None, size + _HUGE, 0, mmap.MAP_ANONYMOUS, -1)
+        self._hold(_mappings, _libc().munmap, address, size + _HUGE)
+        self.number = -(-address // _HUGE) * _HUGE
 
 
 class Segment:
@@ -102,7 +118,7 @@ class Segment:
             raise OSError(errno.EPERM, "the memory is not sealed")
         sizes = [os.fstat(stripe).st_size for stripe in stripes]
         self.nbytes, self._range = sum(sizes), _Range(sum(sizes))
-        self.address = address = self._range.start
+        self.address = address = self._range.number
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         for stripe, start, size in zip(stripes, itertools.accumulate(sizes, initial=address), sizes, strict=False):
             _map(start, size, protection, _MAP_FIXED, stripe)
@@ -115,22 +131,14 @@ class Segment:
             "data": (address, not writable),
         }
         if not writable and _has_spare_descriptors():
-            self.descriptors = kept = []
-            for stripe in stripes:
-                kept.append(os.dup(stripe))
-                _descriptors.add(kept[-1])
+            self._kept = [_Descriptor(os.dup(stripe)) for stripe in stripes]
+            self.descriptors = [descriptor.number for descriptor in self._kept]
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
         end = offset + math.prod(shape) * dtype.itemsize
         if not 0 <= offset <= end <= self.nbytes:
             raise OSError(errno.EINVAL, "the memory is smaller than the array")
         return np.asarray(self)[offset:end].view(dtype).reshape(shape)
-
-    # The defaults outlast the module's own names, at exit.
-    def __del__(self, close: Any = os.close, descriptors: set[int] = _descriptors) -> None:
-        for descriptor in self.descriptors:
-            descriptors.discard(descriptor)
-            close(descriptor)
 
 
 def _has_spare_descriptors() -> bool:
@@ -166,8 +174,8 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
     ):
         step = -(-array.nbytes // count // _HUGE) * _HUGE // array.itemsize
         parts = [array.reshape(-1)[start : start + step] for start in range(0, array.size, step)]
-    # Files, so that each closes itself when the last thread lets go of it, even after Ctrl-C.
-    files = [io.FileIO(os.memfd_create("farhand", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w") for _ in parts]
+    # Each closes when the last thread lets go of it, so a helper that outlives a Ctrl-C writes to no other file.
+    files = [_Descriptor(os.memfd_create("farhand", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)) for _ in parts]
     stop = threading.Event()
     helpers = [
         threading.Thread(target=_fill, args=(*job, stop), name="farhand-share", daemon=True)
@@ -179,16 +187,15 @@ def share(array: NDArray[Any]) -> NDArray[Any]:
         _fill(files[0], parts[0], stop)
         for helper in helpers:
             helper.join()
-        return Segment([file.fileno() for file in files], writable=False).array(
+        return Segment([file.number for file in files], writable=False).array(
             array.shape, encoding.supported(array.dtype)
         )
     except RuntimeError as error:
         raise OSError(errno.EAGAIN, "no thread can be started") from error
     finally:
         stop.set()
-        for file, busy in zip(files, [False, *(helper.is_alive() for helper in helpers)], strict=True):
-            if not busy:
-                file.close()
+        files.clear()  # A traceback may keep this frame for long.
+        helpers.clear()
 
 
 def _huge_pages(descriptor: int, size: int) -> Iterator[int]:
@@ -199,20 +206,20 @@ def _huge_pages(descriptor: int, size: int) -> Iterator[int]:
     if size >= _HUGE:
         os.ftruncate(descriptor, size)
         window = _Range(size)
-        _map(window.start, size, mmap.PROT_READ, _MAP_FIXED, descriptor)
+        _map(window.number, size, mmap.PROT_READ, _MAP_FIXED, descriptor)
         for offset in range(0, size - _HUGE + 1, _HUGE):
             os.pwrite(descriptor, b"\0", offset)
-            if _libc().madvise(window.start + offset, _HUGE, _COLLAPSE):
+            if _libc().madvise(window.number + offset, _HUGE, _COLLAPSE):
                 return
             yield offset + _HUGE
 
 
-def _fill(file: io.FileIO, array: NDArray[Any], stop: threading.Event) -> None:
+def _fill(file: _Descriptor, array: NDArray[Any], stop: threading.Event) -> None:
     """Seals the file only if all went well, so that mapping it is the check."""
     import fcntl
 
     with contextlib.suppress(OSError, ValueError):
-        ready, prepared, written = _huge_pages(file.fileno(), array.nbytes), 0, 0
+        ready, prepared, written = _huge_pages(file.number, array.nbytes), 0, 0
         for piece in encoding.pieces(array):
             remaining = encoding.raw(piece)
             written += len(remaining)
@@ -221,5 +228,5 @@ def _fill(file: io.FileIO, array: NDArray[Any], stop: threading.Event) -> None:
             while remaining:
                 if stop.is_set():
                     return
-                remaining = remaining[file.write(remaining) :]
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, _seals() | fcntl.F_SEAL_SEAL)
+                remaining = remaining[os.write(file.number, remaining) :]
+        fcntl.fcntl(file.number, fcntl.F_ADD_SEALS, _seals() | fcntl.F_SEAL_SEAL)

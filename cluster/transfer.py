@@ -90,6 +90,7 @@ class Source:
                 lost = "no longer holds the value: it has restarted or the lease has ended"
                 raise StaleHandleError(f"{self._task} ({self._address}) {lost}", task=self._task) from None
             except grpc.RpcError as error:
+                error.__traceback__ = None  # The error is the call itself, so this would keep the arrays in a cycle.
                 self.close()
                 if self.interruption is None and patience.exhausted(time.monotonic()):
                     raise self._dialer.explain(error, self._task, self._address) from None

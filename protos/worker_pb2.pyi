@@ -109,14 +109,14 @@ class Command(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_line: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "settled", "chunks_taken", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILED_COPIES_FIELD_NUMBER: _ClassVar[int]
     FAILED_UPDATES_FIELD_NUMBER: _ClassVar[int]
-    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_TAKEN_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
@@ -125,10 +125,10 @@ class Report(_message.Message):
     done: int
     failed_copies: int
     failed_updates: bool
-    settled: int
+    moving: _containers.RepeatedScalarFieldContainer[int]
     chunks_taken: int
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., settled: _Optional[int] = ..., chunks_taken: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("body", "session", "pin", "source")

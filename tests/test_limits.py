@@ -298,7 +298,7 @@ def test_an_oversized_reset_is_refused_on_the_users_line(plain):
 
 
 def test_ops_at_the_limits_fit_in_a_message():
-    widest = signatures.MAX_OPERANDS * signatures._OPERAND_BYTES + signatures.MAX_ATTRIBUTE_BYTES
+    widest = signatures.MAX_OPERANDS * signatures.OPERAND_BYTES + signatures.MAX_ATTRIBUTE_BYTES
     uncounted = wire.BATCH_ENTRIES * signatures._WIDE_BYTES
     assert wire.BATCH_BYTES + uncounted + widest < wire.MAX_MESSAGE_BYTES
 
@@ -407,12 +407,17 @@ def test_a_fast_client_is_held_to_the_queues_bytes(slow, monkeypatch, source, nb
     assert fitting <= worker.outrun(context, 4 * fitting, operand) <= fitting + 3
 
 
-def test_a_run_of_wide_ops_is_cut_into_batches_by_size(slow, monkeypatch):
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_run_of_wide_ops_is_cut_into_batches_by_size(slow, monkeypatch, traced):
     worker, context = slow
     monkeypatch.setattr(wire, "BATCH_BYTES", 16 * KIB)
     sizes, frame = [], wire.frame
     monkeypatch.setattr(wire, "frame", lambda body, *rest: sizes.append(len(body)) or frame(body, *rest))
     x, width = ones(1), 2000
+    parts = [ones(1) for _ in range(width)]
+    concat = fh.function(lambda: fh.concat(parts)) if traced else lambda: fh.concat(parts)
+    concat().numpy()
+    sizes.clear()
     # With the window full, all that follows waits in the queue and could leave as one batch.
     sender = context._inside.link(TASK_0)._sender
 
@@ -421,10 +426,10 @@ def test_a_run_of_wide_ops_is_cut_into_batches_by_size(slow, monkeypatch):
         return len(sender._outgoing.kept) >= wire.WINDOW_BATCHES
 
     wait_until(window_is_full)
-    results = [fh.concat([x] * width) for _ in range(50)]
+    results = [concat() for _ in range(50)]
     worker.gate.set()
     assert holds_ones(results[-1], width)
-    assert max(sizes) <= wire.BATCH_BYTES + width * signatures._OPERAND_BYTES
+    assert max(sizes) <= wire.BATCH_BYTES + width * signatures.OPERAND_BYTES
 
 
 # Contexts

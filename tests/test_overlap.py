@@ -1,6 +1,8 @@
 """A large transfer moves beside a task's ops, and holds up only what needs it."""
 
+import gc
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -203,3 +205,72 @@ def test_a_copy_that_fails_unread_is_made_again():
         valve.heal()
         wait_until(lambda: context.is_alive(TASK_1))
         assert source.to_device(TASK_0)[-1].numpy() == SIZE // 8 - 1
+
+
+def test_an_outage_of_the_source_that_ends_before_the_copys_turn_fails_nothing(workers, gate):
+    with Valve(workers.address(TASK_1)) as valve, connect(workers, via={TASK_1: valve}) as context:
+        source = fh.arange(SIZE // 8, device=TASK_1)
+        context.sync()
+        gate.hold(fh.ones(1, device=TASK_0))
+        valve.shut_after(MIB)
+        before = source.to_device(TASK_0)
+        wait_until(lambda: context._inside.link(TASK_1).down)
+        valve.heal()
+        wait_until(lambda: context.is_alive(TASK_1))
+        after = (source + 1).to_device(TASK_0)
+        wait_until(lambda: not context._inside.link(TASK_0).session.queue.qsize())
+        assert context.is_alive(TASK_0)  # This round trip gives the new view time to arrive.
+        gate.open()
+        assert fh.fetch([before[-1], after[-1]], timeout=TIMEOUT) == [SIZE // 8 - 1, SIZE // 8]
+
+
+def test_a_slow_copy_does_not_hold_the_room_of_later_transfers_that_have_ended(stalled, gate, monkeypatch):
+    monkeypatch.setattr(client_session, "MAX_QUEUED_BYTES", 4 * MIB)
+    stalled.flow.set()
+    slow = gate.hold(fh.ones(MIB // 8, device=TASK_1)).to_device(TASK_0)
+    uploads = Background(lambda: [fh.asarray(ramp(2 * MIB), device=TASK_0)[-1].item() for _ in range(8)])
+    assert uploads.result(TIMEOUT) == [MIB // 4 - 1] * 8
+    gate.open()
+    assert slow[-1].item() == 1
+
+
+def test_a_source_is_freed_while_a_long_op_runs_on_its_copy(workers, gate):
+    with connect(workers) as context, connect(workers) as observer, context.as_current():
+        wait_until(lambda: not observer.stats(TASK_1).live_bytes)
+        copy = gate.hold(fh.arange(MIB, device=TASK_1).to_device(TASK_0))
+        wait_until(lambda: not observer.stats(TASK_1).live_bytes)
+        gate.open()
+        assert copy[-1].item() == MIB - 1
+
+
+@pytest.mark.parametrize("stalled", [10 * MIB], indirect=True)
+def test_a_copy_that_does_not_fit_takes_no_room_that_is_freed_later(stalled, gate):
+    stalled.flow.set()
+    held = fh.ones(6 * MIB // 8, device=TASK_0)
+    copy = gate.hold(fh.ones(5 * MIB // 8, device=TASK_1)).to_device(TASK_0)
+    del held
+    made = fh.ones(7 * MIB // 8, device=TASK_0)
+    gate.open()
+    assert made[-1].item() == 1
+    with pytest.raises(fh.errors.ResourceExhaustedError):
+        copy.numpy()
+
+
+def test_a_cancelled_pull_lets_go_of_its_array_without_the_collector(stalled, monkeypatch):
+    arrays, plain = [], encoding.Assembly.__init__
+
+    def noting(assembly, *arguments):
+        plain(assembly, *arguments)
+        arrays.extend(map(weakref.ref, assembly.items))
+
+    monkeypatch.setattr(encoding.Assembly, "__init__", noting)
+    gc.disable()
+    try:
+        large = stalled.start("copy")
+        stalled.context.cancel()
+        with pytest.raises(fh.errors.CancelledError):
+            large.numpy(timeout=TIMEOUT)
+        stalled.flow.set()
+        wait_until(lambda: arrays[0]() is None)
+    finally:
+        gc.enable()

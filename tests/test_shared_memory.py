@@ -1,16 +1,18 @@
-"""Large arrays between tasks on one host."""
+"""Large arrays and sessions' streams between tasks on one host."""
 
 import gc
 import os
 import resource
 import socket
+import sys
+import threading
 
 import numpy as np
 import psutil
 import pytest
 
 import farhand as fh
-from farhand.cluster import door, segments
+from farhand.cluster import door, line, segments
 
 from support import CLIENT, TASK_0, TASK_1, wait_until
 
@@ -158,3 +160,64 @@ def test_the_door_needs_a_sessions_key_and_sealed_memory(ctx):
         junk.send(b"junk")
         assert junk.recv(1) == b""
     assert segments.segment_of(fh.asarray(DATA, device=TASK_0).numpy()) is not None
+
+
+def test_dropping_shared_memory_runs_no_python_code_that_could_swallow_a_ctrl_c(ctx):
+    arrays, calls = [fh.asarray(DATA, device=TASK_0).numpy(), segments.share(DATA + 1)], []
+    gc.collect()
+    before = mappings()
+    sys.setprofile(lambda frame, event, argument: event == "call" and calls.append(frame.f_code.co_name))
+    arrays.clear()
+    sys.setprofile(None)
+    assert not calls
+    assert mappings() < before
+
+
+def test_a_helper_that_outlives_a_ctrl_c_keeps_its_own_file(monkeypatch):
+    plain, started, go_on, names = segments._fill, threading.Event(), threading.Event(), []
+
+    def fill(file, array, stop):
+        if threading.current_thread() is threading.main_thread():
+            assert started.wait(20)
+            raise KeyboardInterrupt
+        started.set()
+        assert go_on.wait(20)
+        names.append(os.readlink(f"/proc/self/fd/{file.number}"))
+        plain(file, array, stop)
+
+    monkeypatch.setattr(segments, "_fill", fill)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr(threading.Thread, "is_alive", lambda thread: False)  # As after an interrupted join.
+    with pytest.raises(KeyboardInterrupt):
+        segments.share(np.ones(1 << 22))
+    go_on.set()
+    assert "memfd:farhand" in wait_until(lambda: names)[0]
+
+
+def test_the_local_stream_ignores_the_programs_default_timeout(shared_cluster):
+    socket.setdefaulttimeout(0)
+    try:
+        with fh.connect(shared_cluster) as context:
+            assert [(fh.ones(1, device=TASK_0) + n).item() for n in range(3)] == [1, 2, 3]
+            assert context._inside.link(TASK_0)._dials_begun == 1
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_send_that_fails_on_an_open_socket_resumes_the_session(ctx, monkeypatch):
+    total = fh.Variable(0, device=TASK_0)
+    ctx.sync()
+    plain, failures = line.LENGTH, [OSError("no buffer space")]
+
+    class Failing:
+        size, unpack = plain.size, plain.unpack
+
+        def pack(self, size):
+            if failures:
+                raise failures.pop()
+            return plain.pack(size)
+
+    monkeypatch.setattr(line, "LENGTH", Failing())
+    total.assign_add(1)
+    assert total.numpy(timeout=20) == 1
+    assert not failures

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from farhand.protos import encoding, wire
+from farhand.protos.errors import Error
 from farhand.worker.executor import cancelled
 from farhand.worker.memory import Memory
 from farhand.worker.pulls import Pulls
@@ -38,6 +39,7 @@ class Arrival:
         self.outcome: list[encoding.Item] | Exception | None = None
         self.ended = threading.Event()
         self.had_turn = False
+        self.decided = threading.Event()  # It has had its turn, or has ended before that.
         self.room: Any = None  # Holds its place under a memory limit, until it lands.
 
     def bring(self, allocate: encoding.Allocator) -> list[encoding.Item]:
@@ -51,7 +53,16 @@ class _Copy(Arrival):
         self._pulls = pulls
 
     def bring(self, allocate: encoding.Allocator) -> list[encoding.Item]:
-        return self._pulls.pull(self.sender, self.number, self._known_failures, allocate, self.ended.is_set)
+        """A failure ahead of its turn does not count, since the sender may be back by then."""
+        while True:
+            try:
+                return self._pulls.pull(
+                    self.sender, self.number, self._known_failures, allocate, self.ended.is_set, self.decided.is_set
+                )
+            except (Error, MemoryError):
+                if self.decided.is_set():
+                    raise
+            self.decided.wait()
 
 
 class _Upload(Arrival):
@@ -129,15 +140,22 @@ class Arrivals:
         with self._lock:
             arrival = self._announced.popleft()
             arrival.had_turn, self.due[arrival] = True, None
+            outcome, arrival.outcome = arrival.outcome, None
             if skipping():
-                arrival.outcome = None  # Having come early does not save it.
-                self._end(arrival, cancelled())
+                outcome = cancelled()  # Having come early does not save it.
+            if outcome is not None:
+                self._end(arrival, outcome)
             elif self._memory.limit is not None:
                 arrival.room = self._reserve(arrival.nbytes)
-            self.news |= arrival.ended.is_set()
+            arrival.decided.set()
             self._start_in_order()
         self._pulls.reconsider()
         return arrival
+
+    def moving(self) -> list[int]:
+        """The batches whose transfer has had its turn and not ended. Those that failed have been counted."""
+        with self._lock:
+            return [arrival.batch for arrival in self.due if arrival.outcome is None]
 
     def take_ended(self) -> list[Arrival]:
         with self._lock:
@@ -186,8 +204,11 @@ class Arrivals:
     def _end(self, arrival: Arrival, outcome: list[encoding.Item] | Exception) -> None:
         if arrival.outcome is None and (arrival in self.due or not arrival.had_turn):
             arrival.outcome = outcome
-            arrival.ended.set()
+            if arrival.had_turn and isinstance(outcome, Exception):
+                self._pulls.count_failure()
             self.news |= arrival.had_turn
+            arrival.ended.set()
+            arrival.decided.set()
 
     def _start_in_order(self) -> None:
         while self._unstarted and not self._stopped:

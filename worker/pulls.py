@@ -15,7 +15,7 @@ from farhand.worker.executor import cancelled
 
 
 class Pulls:
-    """Several threads may pull at once. `_lock` guards the private fields, and the event loop replaces `peers`."""
+    """Several threads may pull at once. `_lock` guards every write, and the event loop replaces `peers`."""
 
     def __init__(self, dialer: Dialer) -> None:
         self._dialer = dialer
@@ -24,7 +24,11 @@ class Pulls:
         self._busy: dict[Source, tuple[int, Callable[[], bool]]] = {}
         self._unreachable: dict[int, tuple[int, str]] = {}
         self.peers: dict[int, Peer] = {}
-        self.failed_copies = 0  # Counted by whoever runs the session's batches.
+        self.failed_copies = 0
+
+    def count_failure(self) -> None:
+        with self._lock:
+            self.failed_copies += 1
 
     def obstacle(self, sender: int) -> Error | None:
         """Why the client's view says that nothing will come from this sender."""
@@ -38,9 +42,18 @@ class Pulls:
         return None
 
     def pull(
-        self, sender: int, pin: int, known_failures: int, allocate: encoding.Allocator, unwanted: Callable[[], bool]
+        self,
+        sender: int,
+        pin: int,
+        known_failures: int,
+        allocate: encoding.Allocator,
+        unwanted: Callable[[], bool],
+        final: Callable[[], bool] = lambda: True,
     ) -> list[encoding.Item]:
-        """Waits for a parcel, or raises why it cannot come. `unwanted` is asked again at each `reconsider`."""
+        """Waits for a parcel, or raises why it cannot come.
+
+        `unwanted` is asked again at each `reconsider`. `final` says whether a failure now is the copy's failure.
+        """
         self._close_departed()
         with self._lock:
             if (error := cancelled() if unwanted() else self.obstacle(sender)) is not None:
@@ -60,7 +73,8 @@ class Pulls:
             return source.pull(pin, allocate)
         except UnavailableError as error:
             with self._lock:
-                self._unreachable[sender] = self.failed_copies + 1, str(error)
+                if final():
+                    self._unreachable[sender] = self.failed_copies + 1, str(error)
             raise
         finally:
             with self._lock:

@@ -171,9 +171,7 @@ class Runner:
         answers = encoding.pack(self._answers) if self._answers else b""
         self._answers, self._answer_bytes = [], 0
         unseen = bool(self.executor.owner.unseen)
-        done, due, failures = self.done, self.arrivals.due, self.pulls.failed_copies
-        settled = next(iter(due)).batch - 1 if due else done
-        return answers, Report(done=done, settled=settled, failed_copies=failures, failed_updates=unseen)
+        return answers, Report(done=self.done, failed_updates=unseen)
 
     def _answer(self, request: int, answer: Any, nbytes: int = 0) -> None:
         self._answers.append([request, answer])
@@ -187,7 +185,10 @@ class Runner:
             self._outside.report(*self._progress())
 
     def _fail_copy(self, outputs: tuple[int, ...], error: Exception, sender: int, site: int) -> None:
-        self.pulls.failed_copies += 1
+        self.pulls.count_failure()
+        self._poison(outputs, error, sender, site)
+
+    def _poison(self, outputs: tuple[int, ...], error: Exception, sender: int, site: int) -> None:
         peer = self.pulls.peers.get(sender)
         op = "upload" if sender == CLIENT else f"copy from {peer.task if peer else 'a task'} to {self._task.name}"
         failure = Failure.of(error, self._task.name, *(() if isinstance(error, CancelledError) else (op, site)))
@@ -225,6 +226,8 @@ class Runner:
         if arrival.sender != CLIENT:
             self.inbox.forgo(arrival.number)
         self.executor.awaited |= dict.fromkeys(arrival.outputs, functools.partial(self._await, arrival))
+        if self._task.memory.limit is not None and arrival.room is None:
+            self._await(arrival)  # It must be refused now, and not take room that later instructions free.
 
     def _await(self, arrival: Arrival) -> None:
         arrival.ended.wait()
@@ -238,13 +241,13 @@ class Runner:
         executor, outcome = self.executor, arrival.outcome
         arrival.outcome = arrival.room = None
         freed = [handle for handle in arrival.outputs if executor.awaited.pop(handle, None) is None]
-        try:
-            if isinstance(outcome, list):
-                self._arrive(arrival.outputs, outcome)
-        except Error as error:
-            outcome = error.with_traceback(None)
         if isinstance(outcome, Exception):
-            self._fail_copy(arrival.outputs, outcome, arrival.sender, arrival.site)
+            self._poison(arrival.outputs, outcome, arrival.sender, arrival.site)
+        elif outcome is not None:
+            try:
+                self._arrive(arrival.outputs, outcome)
+            except Error as error:
+                self._fail_copy(arrival.outputs, error, arrival.sender, arrival.site)
         for handle in freed:
             executor.free(handle)
 

@@ -142,7 +142,11 @@ class Session:
     def _next_report(self) -> tuple[bytes, bool]:
         """A frame, and whether it brings the client up to date."""
         progress, taken = self._progress, self._answers.take()
-        progress.chunks_taken = self.runner.arrivals.chunks_taken
+        # These change while a batch runs, so they are read as the report leaves.
+        arrivals = self.runner.arrivals
+        if arrivals.due or progress.moving:
+            progress.moving[:] = arrivals.moving()
+        progress.chunks_taken, progress.failed_copies = arrivals.chunks_taken, self.runner.pulls.failed_copies
         if taken is None:
             return progress.SerializeToString(), True
         report = Report(number=taken[0], failed_copies=progress.failed_copies)
@@ -186,7 +190,7 @@ class Session:
                 self.runner.run_inline((), False)
             except Exception as error:
                 self.runner.breach(error)
-        elif self.writer is not None and self._progress.chunks_taken != self.runner.arrivals.chunks_taken:
+        elif self.writer is not None:
             self.writer.wake(last=False)
 
     def _on_loop(self, function: Callable[..., None], *arguments: Any) -> None:

@@ -103,6 +103,7 @@ class Doorkeeper:
             elif verb == door.GIVE_LINE and session is not None and len(descriptors) == 1:
                 line = socket.socket(fileno=descriptors[0])
                 descriptors.clear()
+                line.set_inheritable(False)
                 session.keep_line(number, line)
                 connection.send(b"+")
             elif verb == door.TAKE:
