@@ -154,12 +154,22 @@ def nbytes(items: Sequence[Item]) -> int:
     return total
 
 
+@functools.cache
+def _keep_chunk_buffers() -> None:
+    """glibc keeps free memory up to twice the largest block that it has seen freed.
+
+    With none larger than a chunk, it gives each chunk's buffers back, and the next chunk faults them in again.
+    """
+    np.empty(4 * wire.CHUNK_BYTES, np.uint8)
+
+
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Views of at most a chunk each that cover the array in C order, whatever its layout."""
     if array.nbytes <= wire.CHUNK_BYTES:
         if array.size:
             yield array
         return
+    _keep_chunk_buffers()
     if array.flags.c_contiguous:
         array = array.reshape(-1)
     rows = wire.CHUNK_BYTES // (array.nbytes // len(array))
@@ -218,6 +228,7 @@ class Assembly:
     """Arrays that are being filled, in order, from chunks."""
 
     def __init__(self, described: Sequence[Any], allocate: Allocator = np.empty) -> None:
+        _keep_chunk_buffers()
         self.items: list[Item] = [
             item if isinstance(item, Failure) else allocate(*checked(*item)) for item in described
         ]
