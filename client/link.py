@@ -166,22 +166,20 @@ class Link:
         welcome = wire.split(first, Report)[1].welcome
         if not welcome.accepted:
             return self._refused(welcome)
-        with self._lock:
-            if self._closing:
-                return None
-            if not session.places:
-                session.opened(welcome.identity)
-            self.session, self.down = session, False
-            self.context.publish()  # Before it is up, so that whoever was waiting finds its devices.
-            session.set_up(True)
-        self._patience.reached()
-        self.changes.notify()
-        stream.line = Line.offer(session.door, stream.opening.attempt)
-        stream.decided.set()
-        if stream.line is None:
-            return self._read(reports)
-        with contextlib.closing(stream.line.receive(self._call, reports)) as local:
-            return self._read(local)
+        if not session.places:
+            session.opened(welcome.identity)
+        stream.line = line = Line.offer(session.door, stream.opening.attempt)
+        with contextlib.nullcontext(reports) if line is None else line.receiving(self._call, reports) as messages:
+            with self._lock:
+                if self._closing:
+                    return None
+                self.session, self.down = session, False
+                self.context.publish()  # Before it is up, so that whoever was waiting finds its devices.
+                session.set_up(True)
+            self._patience.reached()
+            self.changes.notify()
+            stream.decided.set()
+            return self._read(messages)
 
     def _read(self, reports: Iterator[bytes]) -> str | None:
         unreceipted = 0

@@ -11,7 +11,8 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from typing import BinaryIO
 
 import grpc
 
@@ -49,19 +50,14 @@ class Line:
             return False
         return True
 
-    def receive(self, call: Duplex, replies: Iterator[bytes]) -> Generator[bytes, None, None]:
-        """The worker's messages, for as long as `call` lasts. It raises what the call fails with."""
+    @contextlib.contextmanager
+    def receiving(self, call: Duplex, replies: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+        """Gives the worker's messages, for as long as `call` lasts. They end with the error that it fails with."""
         watcher = threading.Thread(target=self._watch, args=(replies,), name="farhand-watcher", daemon=True)
         watcher.start()
         try:
-            with self._connection.makefile("rb") as file, contextlib.suppress(OSError):
-                while len(head := file.read(LENGTH.size)) == LENGTH.size:
-                    [size] = LENGTH.unpack(head)
-                    if len(data := file.read(size)) < size:
-                        break
-                    yield data
-            if self._failure is not None:
-                raise self._failure
+            with self._connection.makefile("rb") as file:
+                yield self._messages(file)
         finally:
             call.cancel()
             watcher.join()
@@ -69,6 +65,16 @@ class Line:
     def close(self) -> None:
         """For when the sending thread has ended."""
         self._connection.close()
+
+    def _messages(self, file: BinaryIO) -> Iterator[bytes]:
+        with contextlib.suppress(OSError):
+            while len(head := file.read(LENGTH.size)) == LENGTH.size:
+                [size] = LENGTH.unpack(head)
+                if len(data := file.read(size)) < size:
+                    break
+                yield data
+        if self._failure is not None:
+            raise self._failure
 
     def _watch(self, replies: Iterator[bytes]) -> None:
         try:
