@@ -16,7 +16,7 @@ help:
 	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
-	@echo "make soak          check random programs against NumPy under a thousand faults (about ten minutes)"
+	@echo "make soak          check random programs against NumPy under a thousand faults, and more (about ten minutes)"
 	@echo "make bench         measure speed and scaling (ARGS='--peer ray=PYTHON' adds a peer; see docs/speed.md)"
 	@echo "make lint          check style, types and layering"
 	@echo "make format        fix what ruff can fix"
@@ -33,12 +33,13 @@ test: $(VENV)/.has-test bytecode
 # An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
 test-torch:
 	@$(MAKE) --no-print-directory VENV=$(TORCH_VENV) $(TORCH_VENV)/bin/python
-	$(TORCH_VENV)/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[torch,demo]' \
-		hypothesis psutil pytest pytest-timeout
-	$(TORCH_VENV)/bin/pytest tests/torch_device $(ARGS)
+	$(TORCH_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)' \
+		--editable '.[torch,demo]' hypothesis psutil pytest pytest-timeout pytest-xdist
+	$(TORCH_VENV)/bin/pytest -n 2 tests/torch_device $(ARGS)
 
 soak: $(VENV)/.has-test bytecode
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -n 2 --thorough tests/test_ops.py tests/test_coordinator.py)
 
 # A missed target fails the whole, but only after the remaining scripts have given their figures.
 bench: $(VENV)/.has-bench bytecode

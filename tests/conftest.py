@@ -21,6 +21,16 @@ from support import LeakCheck
 os.environ["SCIPY_ARRAY_API"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the tests that scale at four times their size")
+
+
+@pytest.fixture(scope="session")
+def effort(request):
+    """What a test that samples or repeats multiplies its count by."""
+    return 4 if request.config.getoption("--thorough") else 1
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _module_leaks_nothing():
     check = LeakCheck()

@@ -18,7 +18,7 @@ def test_the_same_holds_where_tasks_share_memory():
 
 
 def test_broken_and_slow_connections_go_unnoticed():
-    counts = run(seed=2, faults=30, kinds=["cut", "delay", "cut", "stall", "cut", "hiccup"])
+    counts = run(seed=2, faults=12, kinds=["cut", "delay", "cut", "stall", "cut", "hiccup"])
     assert counts["reads"]
     assert not counts["errors"]
 

@@ -20,7 +20,7 @@ def rig():
 
 
 @pytest.mark.timeout(300)
-def test_two_counters_end_exact_while_workers_are_killed_frozen_and_restarted(rig):
+def test_two_counters_end_exact_while_workers_are_killed_frozen_and_restarted(rig, effort):
     cluster, coordinator = rig
     counters = [fh.Variable(0, device=ps) for ps in (PS, PS_1)]
     one = coordinator.per_worker(lambda: fh.ones((), dtype=fh.int64))
@@ -30,7 +30,7 @@ def test_two_counters_end_exact_while_workers_are_killed_frozen_and_restarted(ri
             counter.assign_add(one * 1)
 
     traced = fh.function(step)
-    for fault in range(20):
+    for fault in range(5 * effort):
         futures = [coordinator.schedule(traced if fault % 2 else step, one) for _ in range(100)]
         futures[10].result()
         task = (TASK_0, TASK_1)[fault % 2]
@@ -42,7 +42,7 @@ def test_two_counters_end_exact_while_workers_are_killed_frozen_and_restarted(ri
             cluster.kill(task)
             cluster.restart(task)
     coordinator.join()
-    assert fh.fetch(counters) == [2000, 2000]
+    assert fh.fetch(counters) == [500 * effort] * 2
 
 
 def test_steps_run_on_every_worker_at_once_and_give_fetched_results(ctx, capsys):

@@ -26,9 +26,7 @@ from support import TASK_0, TASK_1, task_of
 pytestmark = pytest.mark.usefixtures("shared_ctx")
 
 TABLE = op_rows.TABLE | op_rows_linalg.TABLE | op_rows_nn.TABLE
-QUICK = settings(
-    max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
+QUICK = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 # These add up in another order than NumPy does, so they get moderate values and a tolerance.
 ROUNDED = {"tensordot", "vecdot", *op_rows_linalg.ROUNDED, *op_rows_nn.ROUNDED}
 # Only an error that depends on the values may wait until the result is read.
@@ -163,7 +161,7 @@ def error_kinds(name):
 
 
 @pytest.mark.parametrize("name", TABLE)
-def test_op_agrees_with_numpy(name):
+def test_op_agrees_with_numpy(name, effort):
     for call in TABLE[name]:
         try:
             check(name, call)
@@ -172,7 +170,7 @@ def test_op_agrees_with_numpy(name):
             raise
     kinds = error_kinds(name)
 
-    @QUICK
+    @settings(QUICK, max_examples=7 * effort)
     @given(variations(TABLE[name], special_values=name not in ROUNDED))
     def agrees_when_varied(call):
         check_varied(name, call, kinds)

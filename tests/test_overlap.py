@@ -17,7 +17,7 @@ from faults import MIB, Background, Valve, connect, gated_cluster, ramp
 from support import TASK_0, TASK_1, free_ports, wait_until
 
 TIMEOUT = 20
-SIZE = 3 * wire.WINDOW_CHUNKS * wire.CHUNK_BYTES // 2
+SIZE = (wire.WINDOW_CHUNKS + 2) * wire.CHUNK_BYTES
 
 
 def small_work_goes_on(task):
@@ -70,7 +70,7 @@ def test_small_work_passes_a_large_transfer(stalled, monkeypatch, kind):
     small_work_goes_on(TASK_0)
     assert fh.ones(2, device=TASK_1).to_device(TASK_0).numpy(timeout=TIMEOUT).tolist() == [1, 1]
     stalled.flow.set()
-    np.testing.assert_array_equal(large.numpy(), ramp(SIZE))
+    assert np.array_equal(large.numpy(), ramp(SIZE))
 
 
 USES = {
@@ -160,7 +160,7 @@ def test_a_transfer_moves_while_an_earlier_op_runs(workers, gate, kind):
         large = fh.asarray(source, device=TASK_0)
         wait_until(lambda: valve.passed >= SIZE)
         gate.open()
-        np.testing.assert_array_equal(large.numpy(), ramp(SIZE))
+        assert np.array_equal(large.numpy(), ramp(SIZE))
 
 
 @pytest.mark.parametrize("stalled", [None], indirect=True)
@@ -178,7 +178,7 @@ def test_a_transfer_that_came_early_is_cancelled_like_other_work_that_has_not_st
     gate.open()
     with pytest.raises(fh.errors.CancelledError):
         large.numpy()
-    np.testing.assert_array_equal(fh.asarray(ramp(SIZE), device=TASK_0).numpy(), ramp(SIZE))
+    assert np.array_equal(fh.asarray(ramp(SIZE), device=TASK_0).numpy(), ramp(SIZE))
 
 
 def test_transfers_that_are_too_large_to_start_early_keep_their_order(stalled, monkeypatch):
