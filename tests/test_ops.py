@@ -35,6 +35,7 @@ LATE = ("negative integer powers", *op_rows_linalg.LATE)
 STRICTER = {
     **op_rows_linalg.STRICTER,
     "assign": r"\([1, ]+\) to a selection of shape \(\)",
+    "linalg.pinv": "does not support float16",  # NumPy returns early if the matrix is empty.
     "pow": "negative integer powers",
     "take": "is out of bounds for axis",
     "tensordot": "must not be negative",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import test_ops as table
 import torch
-from hypothesis import given
+from hypothesis import assume, given, settings
 
 import farhand as fh
 from farhand.ops.elementwise import UFUNCS
@@ -64,8 +64,14 @@ def check(name, call):
             np.testing.assert_array_equal(produced, wanted)
 
 
+def is_singular(x):
+    """Whether a library notices that depends on its rounding."""
+    x = np.asarray(x, complex)
+    return x.ndim > 1 and x.size > 0 and bool(np.any(np.linalg.matrix_rank(x) < min(x.shape[-2:])))
+
+
 @pytest.mark.parametrize("name", table.TABLE)
-def test_op_agrees_with_numpy(name, monkeypatch):
+def test_op_agrees_with_numpy(name, monkeypatch, effort):
     for call in table.TABLE[name]:
         try:
             check(name, call)
@@ -76,9 +82,10 @@ def test_op_agrees_with_numpy(name, monkeypatch):
     kinds = table.error_kinds(name)
 
     # Extreme values would show the order in which a sum is taken.
-    @table.QUICK
+    @settings(table.QUICK, max_examples=7 * effort)
     @given(variations(table.TABLE[name], special_values=name not in table.ROUNDED | SUMMED))
     def agrees_when_varied(call):
+        assume(name not in ("linalg.solve", "linalg.inv") or not is_singular(call[0][0]))
         table.check_varied(name, call, kinds)
 
     agrees_when_varied()
