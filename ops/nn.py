@@ -71,13 +71,13 @@ def _cross_entropy(xp: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
     """The losses, and their slopes for the logits, which cost little more here and save the backward pass a softmax."""
     labels, classes = xp.asarray(labels), logits.shape[-1]
     chosen = labels[..., None] == xp.arange(classes, device=labels.device)
-    if xp.count_nonzero(chosen) != math.prod(labels.shape):
+    shifted = _shifted(xp, logits, -1)
+    picked = shifted[chosen]
+    if picked.shape[0] != math.prod(labels.shape):
         wrong = int(labels[~xp.any(chosen, axis=-1)][0])
         raise InvalidArgumentError(f"label {wrong} is out of range: with {classes} classes, use 0 to {classes - 1}")
-    shifted = _shifted(xp, logits, -1)
     weights = xp.exp(shifted)
     total = direct(xp, "sum")(weights, axis=-1, keepdims=True)
-    picked = shifted[chosen]
     losses = xp.log(total[..., 0]) - (picked if labels.ndim == 1 else xp.reshape(picked, labels.shape))
     return losses, weights / total - xp.asarray(chosen, dtype=weights.dtype)
 

@@ -24,6 +24,9 @@ _TURN = 0.001  # How long it goes on before other sessions get a turn.
 _TOO_SLOW = 0.02  # A slice that takes this long was not made of quick ops after all.
 _MAX_BYTES = 256 * wire.KIB
 _POLL = 0.002
+# A thread that has given way waits out the other's time slice, where one that sleeps is woken at once. So after
+# losing its core for `_CROWDED`, the loop does not poll for `_REST`.
+_CROWDED, _REST = 0.0003, 0.005
 
 
 class Shortcut:
@@ -36,7 +39,7 @@ class Shortcut:
         self._position = 0
         self.awaited = 0  # The pin of the parcel that it is waiting for.
         self._timer: asyncio.TimerHandle | None = None
-        self._awake_until = 0.0
+        self._awake_until = self._resting_until = 0.0
         self._quiet = contextvars.Context()
         self._quiet.run(np.seterr, all="ignore")
 
@@ -126,16 +129,20 @@ class Shortcut:
 
     def _stay_awake(self) -> None:
         """Polls for a moment, giving way to any other thread. A core that has slept takes longer to wake than a hop."""
-        polling, self._awake_until = self._awake_until > 0, self._loop.time() + _POLL
+        if (now := self._loop.time()) < self._resting_until:
+            return
+        polling, self._awake_until = self._awake_until > 0, now + _POLL
         if not polling:
             self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
-        if self._loop.time() < self._awake_until and (self.awaited or not self._batches):
+        if (now := self._loop.time()) < self._awake_until and (self.awaited or not self._batches):
             os.sched_yield()
-            self._loop.call_soon(self._poll)
-        else:
-            self._awake_until = 0
+            if (after := self._loop.time()) - now < _CROWDED:
+                self._loop.call_soon(self._poll)
+                return
+            self._resting_until = after + _REST
+        self._awake_until = 0
 
     def _check(self, pin: int) -> None:
         """One timer serves a whole run of waits, since setting one for each would cost more than the wait."""
