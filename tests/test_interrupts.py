@@ -40,9 +40,12 @@ def live_tensors(ctx):
 
 
 def assert_all_is_freed(ctx):
-    gc.collect()
+    def freed():
+        gc.collect()  # It does nothing while another thread is inside a collection, so once is not enough.
+        return live_tensors(ctx) == [0, 0]
+
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: live_tensors(ctx) == [0, 0], timeout=5)
+        wait_until(freed, timeout=5)
     assert live_tensors(ctx) == [0, 0]
 
 
