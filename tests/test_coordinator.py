@@ -175,6 +175,8 @@ def test_join_returns_once_the_steps_that_wait_for_a_worker_are_cancelled(cluste
     for task in (TASK_0, TASK_1, TASK_2):
         cluster.kill(task)
     wait_until(lambda: not any(map(cluster_ctx.is_alive, (TASK_0, TASK_1, TASK_2))))
+    # The coordinator goes by the links, which may notice later than a fresh call does.
+    wait_until(lambda: all(link.down for link in cluster_ctx._inside.links.values()))
     futures = [coordinator.schedule(fh.ones, 1) for _ in range(3)]
     assert all(future.cancel() for future in futures)
     coordinator.join(10)
