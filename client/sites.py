@@ -7,7 +7,7 @@ import sys
 from types import CodeType, FrameType
 
 _MAX_CACHED = 1 << 14
-INTERNAL = -1
+_INTERNAL = -1
 
 # By the address of the instruction within its code object, since hashing one of those is slow. `_codes` keeps the
 # addresses from being reused.
@@ -23,7 +23,7 @@ def here() -> int:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         site = known.get(id(frame.f_code) + frame.f_lasti) or _learn(frame)
-        if site != INTERNAL:
+        if site != _INTERNAL:
             return site
         frame = frame.f_back
     return 0
@@ -40,7 +40,7 @@ def is_internal(frame: FrameType) -> bool:
 
 
 def _learn(frame: FrameType) -> int:
-    code, site = frame.f_code, INTERNAL
+    code, site = frame.f_code, _INTERNAL
     if not is_internal(frame):
         text, fresh = f"{code.co_filename}:{frame.f_lineno}", next(_counter)
         _lines[fresh] = text

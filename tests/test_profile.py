@@ -72,7 +72,7 @@ def test_copies_are_arrows_and_waits_are_events(ctx, path, size):
     assert trace.names(TASK_1, "wait") == [f"wait for {TASK_0}"]
     assert f"wait for {TASK_1}" in trace.names(CLIENT, "wait")
     assert trace.on(TASK_1, "receive")[0]["args"]["bytes"] == 8 * size
-    assert max(event["args"]["bytes"] for event in trace.on(TASK_0, "receive")) >= 8 * size
+    assert 8 * size in [event["args"]["bytes"] for event in trace.on(TASK_0, "receive")]
 
 
 def test_a_clock_that_is_ahead_is_placed_between_the_tightest_readings():

@@ -110,7 +110,7 @@ class Arrivals:
         self.news = False  # One of those may have ended.
         self.chunks_taken = 0
 
-    def announce(self, batch: int, code: int, item: Any) -> Arrival:
+    def announce(self, batch: int, code: int, item: Any) -> None:
         if len(self._announced) > 2 * wire.WINDOW_BATCHES:
             raise ValueError("too many transfers were announced ahead of their turn")
         if code == wire.PULL:
@@ -126,7 +126,6 @@ class Arrivals:
             self._announced.append(arrival)
             self._unstarted.append(arrival)
             self._start_in_order()
-        return arrival
 
     def add_chunk(self, chunk: memoryview) -> None:
         if not self._uploads or len(chunk) > (upload := self._uploads[0]).missing:

@@ -59,7 +59,7 @@ class Runner:
             **Profiler(self).queries,
             **queries,
         }
-        self._batches: queue.SimpleQueue[tuple[Any] | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[memoryview | Sequence[Any] | None] = queue.SimpleQueue()
         self._answers: list[Any] = []
         self._answer_bytes = 0
         self.inline = False
@@ -86,7 +86,7 @@ class Runner:
 
     def submit(self, body: Any) -> None:
         """Queues bytes from the wire, or the decoded rest of a batch."""
-        self._batches.put((body,))
+        self._batches.put(body)
 
     def run_inline(self, instructions: Sequence[Any], finished: bool) -> None:
         """For the event loop, while the thread has nothing to do. `finished` says that they end a batch."""
@@ -153,8 +153,7 @@ class Runner:
         batch = self._batches.get()
         if batch is None or self._stopped:
             return False
-        [body] = batch
-        self._execute(encoding.unpack(body) if type(body) is memoryview else body, True)
+        self._execute(encoding.unpack(batch) if type(batch) is memoryview else batch, True)
         return True
 
     def _execute(self, instructions: Sequence[Any], finished: bool) -> None:
