@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from farhand.worker.storage.faults import Faults
 from farhand.worker.storage.folders import Folders
 from farhand.worker.storage.memory import Memory
 
@@ -25,6 +26,7 @@ class Task:
     spill_folder: str | None = None  # Where its stores may evict to. Without one they refuse instead.
     shared: dict[tuple[str, str], Cell] = field(default_factory=dict)  # By container and name.
     shared_lock: threading.RLock = field(default_factory=threading.RLock)
+    faults: Faults = field(default_factory=Faults)
 
     @property
     def folders(self) -> Folders:
