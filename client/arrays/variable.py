@@ -79,7 +79,7 @@ class Variable(Array):
 
     def _target(self) -> Value:
         if (trace := scope.mode.get().trace) is not None and not self._is_traced():
-            return trace.capture(self, self._handle, self._anchor)
+            return trace.capture_variable(self, self._anchor)
         return self._handle
 
     def _anchor(self) -> Value:

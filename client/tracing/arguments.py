@@ -33,6 +33,7 @@ class Arguments:
         self.fixed: list[Any] = []  # What the signature leaves to `Contents`.
         self.parts: list[Any] = []  # Every node and leaf, each before its branches.
         self._records: dict[int, int] = {}  # By id, each dataclass's place among the parts.
+        self._handles: dict[Any, int] = {}  # Each variable's first place among the inputs.
         self.signature = self._describe(self._given, ())
 
     def stand_ins(self, trace: Trace) -> list[Any]:
@@ -52,11 +53,11 @@ class Arguments:
         elif type(thing) in _FLOATS:
             parts[index] = wrap_number(trace.float_argument(thing))
         elif _is_fed(thing):
-            symbol = trace.argument(self.inputs[len(trace.arguments)])
+            given = self.inputs[len(trace.arguments)]
             parts[index] = (
-                wrap_handle(symbol)
+                wrap_handle(trace.variable_argument(given))
                 if isinstance(thing, Variable)
-                else read_only(wrap(symbol), "it is an argument of a traced function")
+                else read_only(wrap(trace.argument(given)), "it is an argument of a traced function")
             )
         return parts[index]
 
@@ -107,4 +108,5 @@ class Arguments:
             value = host_value(leaf)
         self.inputs.append(value)
         known = value.meta or reading.resolve(value)
-        return isinstance(leaf, Variable), value.role, known.shape, known.dtype, value.place.name
+        first = self._handles.setdefault(value, len(self.inputs)) if isinstance(leaf, Variable) else None
+        return first, value.role, known.shape, known.dtype, value.place.name

@@ -35,6 +35,10 @@ class Trace:
         self.feeds: list[tuple[Input, Callable[[dict[Any, Any]], Any]]] = []
         self.constants: dict[Symbol, Value] = {}
         self._captured: dict[int, Symbol] = {}
+        # A tape knows a variable by its symbol, so each has just one, by however many ways the function reaches it.
+        self._passed: dict[Value, Symbol] = {}  # The variables among the arguments, by their handles in this call.
+        self._variables: list[Symbol] = []
+        self._twins: list[tuple[Callable[[], Value], Symbol | None]] = []  # Which argument each capture is, if any.
         self._copies: dict[tuple[Value, Place], Value] = {}
         self._index = itertools.count().__next__
 
@@ -43,6 +47,12 @@ class Trace:
         symbol.role = Role.HOST if like.role is Role.HOST else Role.TENSOR
         self.arguments.append(symbol)
         return symbol
+
+    def variable_argument(self, handle: Value) -> Symbol:
+        symbol = self.argument(handle)
+        if self._passed.setdefault(handle, symbol) is symbol:
+            self._variables.append(symbol)
+        return self._passed[handle]
 
     def float_argument(self, value: Any) -> Number:
         self.arguments.append(number := self._float(value))
@@ -61,6 +71,10 @@ class Trace:
     def admit(self, inputs: Sequence[Any]) -> dict[Any, Any] | None:
         """The arguments and what is worked out from them, by their symbols. None if the trace does not hold."""
         known = dict(zip(self.arguments, inputs, strict=True))
+        if self._twins:
+            passed = {known[symbol]: symbol for symbol in self._variables}
+            if any(passed.get(read()) is not twin for read, twin in self._twins):
+                return None
         for number, function, operands, expected in self._steps:
             try:
                 answer = function(*[known[x] if type(x) is Number else x for x in operands])
@@ -113,6 +127,13 @@ class Trace:
             self.feeds.append((symbol, lambda known: read()))
         return self._captured[id(holder)]
 
+    def capture_variable(self, holder: object, read: Callable[[], Value]) -> Symbol:
+        if self._passed and id(holder) not in self._captured:
+            self._twins.append((read, twin := self._passed.get(read())))
+            if twin is not None:
+                self._captured[id(holder)] = twin
+        return self.capture(holder, read(), read)
+
     def on(self, value: Value, place: Place, site: int) -> Value:
         value = self._own(value)
         if value.place.name == place.name:
@@ -156,6 +177,7 @@ class Trace:
         ]
         constants = {_slot(symbol): value.data for symbol, value in self.constants.items()}
         self._copies.clear()
+        self._passed.clear()
         return Graph(
             self.name, tuple(map(_slot, inputs)), constants, tuple(nodes), tuple(_slot(self._own(x)) for x in outputs)
         )

@@ -17,6 +17,9 @@ class Tracer(Protocol):
     def add(self, signature: Signature, operands: Sequence[Any], place: Place, site: int) -> list[Value]:
         """Records an op in place of running it."""
 
+    def capture_variable(self, holder: object, read: Callable[[], Value]) -> Symbol:
+        """`capture` for a variable's handle. One that is also an argument gets that argument's symbol."""
+
     def on(self, value: Value, place: Place, site: int) -> Value:
         """The value at `place`."""
 

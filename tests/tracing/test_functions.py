@@ -333,3 +333,16 @@ def test_a_cancel_stops_a_function_in_mid_run(ctx, tmp_path):
     with pytest.raises(fh.errors.CancelledError):
         ctx.sync()
     assert count.item() == 0
+
+
+def test_a_variable_that_is_reached_in_several_ways_has_one_gradient(shared_ctx):
+    w, other = fh.Variable(3.0, device=TASK_0), fh.Variable(5.0, device=TASK_0)
+
+    @fh.function
+    def slope(a, b):
+        with fh.GradientTape() as tape:
+            product = a * b * w
+        return tape.gradient(product, a)
+
+    calls = [(other, fh.Variable(2.0, device=TASK_0)), (other, other), (w, other), (w, w)]
+    assert [slope(*pair).item() for pair in calls * 2] == [6, 30, 30, 27] * 2
