@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
     from farhand import fft as fft
     from farhand import linalg as linalg
     from farhand import nn as nn
+    from farhand import optim as optim
     from farhand import protos as protos
     from farhand import random as random
     from farhand import special as special
@@ -65,7 +66,19 @@ if _typing.TYPE_CHECKING:
     from farhand.ops.plugins import register_device as register_device
     from farhand.worker.serving.server import Server as Server
 
-_MODULES = ("checkpoint", "distribute", "errors", "fft", "linalg", "nn", "protos", "random", "special", "testing")
+_MODULES = (
+    "checkpoint",
+    "distribute",
+    "errors",
+    "fft",
+    "linalg",
+    "nn",
+    "optim",
+    "protos",
+    "random",
+    "special",
+    "testing",
+)
 _HOMES = {
     "ClusterSpec": "cluster.specs.spec",
     "Context": "client.context",

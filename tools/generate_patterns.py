@@ -62,7 +62,7 @@ SPELLINGS = {
 UNLISTED = {
     *(REGISTRY[name] for name in ("pick", "element", "move", "scatter", "store_code")),
     *in_place.IN_PLACE.values(),
-    *(variables.add_rows, variables.destroy, variables.rehearse, variables.update_items),
+    *(variables.add_rows, variables.decay_and_add, variables.destroy, variables.rehearse, variables.update_items),
     *(*promises.PREPARING, promises.agree, promises.commit, promises.vote),
 }
 # Functions of `fh` that compute nothing on a tensor's blocks.

@@ -16,6 +16,8 @@ import numpy as np
 from farhand.checkpoint._format import Entry, Key
 from farhand.client.arrays import tree
 from farhand.client.arrays.array import Array
+from farhand.optim._optimizer import Optimizer
+from farhand.optim._rate import Rate
 from farhand.protos import encoding
 from farhand.protos.errors import InvalidArgumentError
 from farhand.random import Generator, set_state, state_of
@@ -46,7 +48,7 @@ _KINDS: dict[str, Any] = {
     "numpy_generator": np.random.Generator,
     "numpy_random_state": np.random.RandomState,
     "python_generator": random.Random,
-    "scalar": (np.number, np.bool, *(kind for kind, _, _ in _TYPES.values())),
+    "scalar": (np.number, np.bool, Rate, *(kind for kind, _, _ in _TYPES.values())),
 }
 
 
@@ -62,16 +64,19 @@ def kind_of(key: Key, leaf: Any) -> str:
             return kind
     raise InvalidArgumentError(
         f"{spelled(key)} is a {type(leaf).__name__}, which a checkpoint cannot hold. Use variables, tensors, arrays, "
-        "numbers, strings and random generators, in lists, tuples, dicts and dataclasses"
+        "numbers, strings, optimisers and random generators, in lists, tuples, dicts and dataclasses"
     )
 
 
 def is_stateful(leaf: Any) -> bool:
-    """Whether it is an array or a generator."""
-    return any(isinstance(leaf, types) for kind, types in _KINDS.items() if kind != "scalar")
+    """Whether it is an array, a generator, or an optimiser or its rate."""
+    kinds = [types for kind, types in _KINDS.items() if kind != "scalar"]
+    return isinstance(leaf, (*kinds, Optimizer, Rate))
 
 
 def describe(leaf: Any) -> Entry:
+    if isinstance(leaf, Rate):
+        return describe(float(leaf.given))
     if isinstance(leaf, Generator):
         return dict(zip(("seed", "draws"), state_of(leaf), strict=True))
     if isinstance(leaf, np.random.Generator):
@@ -104,6 +109,8 @@ def revived(key: Key, entry: Entry, leaf: Any) -> tuple[Any, Callable[[], None] 
         _set_position(copy.deepcopy(leaf), entry["state"])
         return leaf, functools.partial(_set_position, leaf, entry["state"])
     value = _TYPES[entry["type"]][2](entry["value"])
+    if isinstance(leaf, Rate):
+        return leaf, functools.partial(setattr, leaf, "given", float(value))
     if entry["type"] == "enum":
         if not (isinstance(leaf, enum.Enum) and value in type(leaf).__members__):
             raise InvalidArgumentError(

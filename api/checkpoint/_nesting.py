@@ -19,6 +19,7 @@ from farhand.checkpoint._format import Entry, Key
 from farhand.checkpoint._leaves import is_stateful, kind_of, spelled
 from farhand.client.arrays import tree
 from farhand.client.dispatch import scope
+from farhand.optim._optimizer import Optimizer, state_of
 from farhand.protos.errors import InvalidArgumentError
 
 Visit = Callable[[Key, Any], Any]
@@ -60,13 +61,15 @@ def flattened(state: Any, *, saving: bool = False) -> tuple[dict[Key, Any], list
 
 
 def _branches(node: Any, above: tree.Above = ()) -> dict[Any, Any] | None:
+    if isinstance(node, Optimizer):
+        return state_of(node)
     return tree.branches(list(node) if isinstance(node, deque) else node, above)
 
 
 def _type_of(node: Any) -> str:
     if isinstance(node, tuple):
         return "named_tuple" if hasattr(node, "_fields") else "tuple"
-    return "dict" if isinstance(node, dict) else "dataclass" if tree.is_record(node) else "list"
+    return "dict" if isinstance(node, dict | Optimizer) else "dataclass" if tree.is_record(node) else "list"
 
 
 class Saved:
@@ -92,6 +95,8 @@ class Saved:
             last = [*given.values()][-1:]
             given = {part: self._model((*key, part), [given[part], *last] if part in given else last) for part in parts}
         new = [self.mapped(visit, branch, (*key, part)) for part, branch in given.items()]
+        if isinstance(node, Optimizer):
+            return node
         if isinstance(node, deque):
             return deque(new, node.maxlen)
         if resized and isinstance(node, dict):
@@ -120,7 +125,7 @@ class Saved:
         return (
             (_type_of(node) == "list" or (_type_of(node) == "tuple" and not node))
             and self._type_at(key) in ("list", "tuple")
-            and all(kind_of(key, leaf) == "scalar" for leaf in flattened(node)[0].values())
+            and not any(map(is_stateful, flattened(node)[0].values()))
         )
 
     def _model(self, key: Key, examples: list[Any]) -> Any:

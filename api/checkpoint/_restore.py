@@ -24,9 +24,9 @@ State = TypeVar("State")
 def restore(path: PathLike, state: State) -> State:
     """Returns the state that was saved at `path`, which must have the nesting, shapes and dtypes of `state`.
 
-    Named fields go by name, and a list of plain values comes back at its saved length. Variables and generators are set
-    in place, and each tensor is new, on the device that it has in `state`. A stale variable comes back on the task that
-    now has its name. Nothing changes until all has been verified and has arrived.
+    Named fields go by name, and a list of plain values comes back at its saved length. Variables, optimisers and
+    generators are set in place, and each tensor is new, on the device that it has in `state`. A stale variable comes
+    back on the task that now has its name. Nothing changes until all has been verified and has arrived.
     """
     folder = folder_at(path)
     _nesting.flattened(state)  # Refuses what no checkpoint could fit.

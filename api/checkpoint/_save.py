@@ -24,9 +24,9 @@ from farhand.protos import encoding
 def save(path: PathLike, state: Any) -> None:
     """Writes `state` to the folder `path`, which is the client's or an fsspec URL, and waits until it is durable.
 
-    `state` nests variables, tensors, arrays, numbers, strings and random generators. What is saved is their values at
-    this point of the program, with each of a coordinator's steps wholly in or out. A checkpoint that is already there
-    is replaced atomically.
+    `state` nests variables, tensors, arrays, numbers, strings, optimisers and random generators. What is saved is their
+    values at this point of the program, with each of a coordinator's steps wholly in or out. A checkpoint that is
+    already there is replaced atomically.
     """
     folder, token = folder_at(path), secrets.token_hex(8)
     with scope.overriding(device=None, records=()):

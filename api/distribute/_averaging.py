@@ -11,12 +11,13 @@ from farhand._namespace.manipulation import broadcast_to
 from farhand.client.arrays.apply import apply, apply_on
 from farhand.client.arrays.pointer import value_of
 from farhand.client.arrays.tensor import Tensor, wrap
+from farhand.client.dispatch import scope
 from farhand.client.dispatch.transaction import Update
 from farhand.client.events import source_lines
 from farhand.client.values.value import Value
 from farhand.cluster.specs.device import Device
 from farhand.distribute._collectives import all_reduce, broadcast
-from farhand.distribute._mirrored import Replica
+from farhand.distribute._mirrored import Follower, MirroredVariable, Replica, follower_of
 from farhand.ops import creation, dtypes, indexing
 from farhand.ops.base import DType
 from farhand.protos.errors import InvalidArgumentError
@@ -32,8 +33,24 @@ def averaged(replicas: Sequence[Replica]) -> list[Update]:
         lists = [replica.updates[key][1] if key in replica.updates else [] for replica in replicas]
         if len(set(counts := [len(updates) for updates in lists])) > 1:
             raise _unlike(example[0], f"they update it {counts} times")
+        if (follower := follower_of(variable)) is not None and counts[0] > 1:
+            raise InvalidArgumentError(
+                f"a mirrored step applies an optimiser to a variable again at {source_lines.line(example[1].site)}, "
+                "while its first update is still held back. Add up the gradients, and apply them once"
+            )
         for updates in zip(*lists, strict=True):
-            result += _merged(updates, variable.dtype)
+            merged = _merged(updates, variable.dtype)
+            result += merged if follower is None else _followed(follower, variable, merged)
+    return result
+
+
+def _followed(follower: Follower, variable: MirroredVariable, means: Sequence[Update]) -> list[Update]:
+    devices, result = [_device(mean) for mean in means], []
+    for device, mean in zip(devices, means, strict=True):
+        replica = Replica(devices)
+        with scope.overriding(device=device, holder=replica, replica=device):
+            follower.step(variable, wrap(mean.operands[1]))
+        result += [update for _, updates in replica.updates.values() for update in updates]
     return result
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from farhand.client.arrays.apply import as_operand
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.pointer import anchor_of
-from farhand.client.arrays.variable import Variable
+from farhand.client.arrays.tensor import Tensor
+from farhand.client.arrays.variable import Variable, target_of
 from farhand.client.dispatch import scope
 from farhand.client.dispatch.run import run_op
 from farhand.client.dispatch.transaction import BETWEEN_COMMITS, StaleReads, Update, apply_together
@@ -23,11 +24,23 @@ from farhand.protos.errors import InvalidArgumentError
 from farhand.worker.storage import variables
 
 
+class Follower(NamedTuple):
+    """Makes updates that are not linear in what the replicas give, as Adam's are not in the gradient.
+
+    In a step, an assignment to the variable that it follows is not applied. Once every replica has had its turn, `step`
+    gets that variable and the mean of the operands on each device, and its updates are applied instead.
+    """
+
+    target: Variable  # The user's variable among those that `step` updates.
+    step: Callable[[Variable, Tensor], None]
+
+
 class MirroredVariable(Variable):
     """It stands for the copy of the replica that is running, and elsewhere for the first."""
 
     _by_identity = True
     _copies: dict[Device, Variable]
+    _follower: Follower | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`mirrored` has done the work."""
@@ -86,6 +99,15 @@ def mirrored(devices: Sequence[Device], value: Operand, shared_name: str | None,
     return variable
 
 
+def follow(variable: Variable, follower: Follower) -> None:
+    assert isinstance(variable, MirroredVariable)
+    variable._follower = follower
+
+
+def follower_of(variable: MirroredVariable) -> Follower | None:
+    return variable._follower
+
+
 class Replica:
     """One device's turn at a step. As the mode's holder, it keeps back the updates of mirrored variables."""
 
@@ -113,6 +135,8 @@ class Replica:
                 "than this strategy's. Make it in this strategy's scope, or update it outside run"
             )
         self.updates.setdefault(id(variable), (variable, []))[1].append(update)
+        if variable._follower is not None:
+            update = update._replace(operands=[target_of(variable._follower.target)])
         self.stale_reads.update(update)
 
 

@@ -196,6 +196,11 @@ def target_of(variable: Variable) -> Value:
     return variable._target()
 
 
+def decay_and_add(variable: Variable, decay: float, value: Operand) -> None:
+    """`variable = variable * decay + value`, as one atomic update."""
+    variable._update(variables.decay_and_add, value, decay=decay)
+
+
 def replicas_of(variable: Variable) -> list[Variable]:
     """The plain variables that hold its value. A checkpoint saves the first, and restores all."""
     return variable._replicas()

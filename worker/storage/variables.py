@@ -227,6 +227,11 @@ def _subtract(xp: Any, array: Any, value: Any) -> None:
     array -= value
 
 
+def _decay_and_add(xp: Any, array: Any, value: Any, *, decay: float) -> None:
+    array *= decay
+    array += value
+
+
 def _scatter_add(xp: Any, array: Any, rows: Any, values: Any) -> None:
     xp.add.at(array, rows, values)
 
@@ -251,6 +256,10 @@ def _fits(shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> list[Resu
 
 def _infer_update(variable: Meta, value: Any) -> list[Result]:
     return _fits(variable.shape, variable.dtype, value)
+
+
+def _infer_decay(variable: Meta, value: Any, *, decay: float) -> list[Result]:
+    return _infer_update(variable, decay) + _infer_update(variable, value)
 
 
 def _infer_scatter(variable: Meta, rows: Any, values: Any) -> list[Result]:
@@ -284,6 +293,7 @@ destroy = define(
 assign = _update("Variable.assign", _fill, _infer_update)
 assign_add = _update("assign_add", _add, _infer_update)
 assign_sub = _update("assign_sub", _subtract, _infer_update)
+decay_and_add = _update("decay_and_add", _decay_and_add, _infer_decay)
 scatter_add = _update("scatter_add", _scatter_add, _infer_scatter)
 add_rows = _update(
     "add_rows", _add_rows, lambda variable, sign, rows, values, *more: _infer_scatter(variable, rows, values)
