@@ -23,7 +23,8 @@ def new_state():
     rng = np.random.default_rng(0)
     values = [rng.normal(0, 0.15, (64, 64)), np.zeros(64), rng.normal(0, 0.15, (64, 10)), np.zeros(10)]
     weights = [fh.Variable(value.astype(np.float32), device=PS) for value in values]
-    return {"weights": weights, "steps": fh.Variable(0, device=PS), "rng": fh.random.default_rng(0)}
+    optimizer, steps = fh.optim.SGD(weights, RATE), fh.Variable(0, device=PS)
+    return {"weights": weights, "optimizer": optimizer, "steps": steps, "rng": fh.random.default_rng(0)}
 
 
 def predict(weights, images):
@@ -37,8 +38,7 @@ def step(state, data):
     batch = state["rng"].integers(0, labels.shape[0], BATCH)
     with fh.GradientTape() as tape:
         loss = fh.mean(fh.nn.sparse_softmax_cross_entropy(predict(weights, images[batch]), labels[batch]))
-    for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
-        weight.assign_sub(RATE * gradient)
+    state["optimizer"].apply(tape.gradient(loss, weights))
     state["steps"].assign_add(1)
     return loss
 
