@@ -64,6 +64,7 @@ soak: $(VENV)/.has-test bytecode
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m programs)
 	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m programs --pool)
+	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m schedules)
 	$(if $(ARGS),,$(BIN)/pytest -n 2 --thorough tests/arrays/test_ops.py tests/training/test_coordinator.py tests/pools)
 
 # A missed target fails the whole, but only after the remaining scripts have given their figures.

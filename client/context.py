@@ -15,7 +15,7 @@ from farhand.client.arrays import html
 from farhand.client.connection.link import Link
 from farhand.client.connection.profile import Profile
 from farhand.client.connection.session import LOST, Session
-from farhand.client.connection.state import ContextState
+from farhand.client.connection.state import DONE, UPDATED, ContextState
 from farhand.client.dispatch import reading, scope
 from farhand.client.dispatch.placement import POLICIES
 from farhand.client.threads.waiting import Future, deadline_in, seconds, wait_for, wait_on
@@ -159,8 +159,8 @@ class Context:
         """One device made of the tasks that match. The same arguments give the same pool.
 
         A tensor of at least `split_bytes` is cut into `blocks` blocks, 64 by default, and a smaller one is kept whole
-        on every task. At most `gather_bytes` of split tensors may come to one place unasked. `tolerate` has no effect
-        yet: a lost task makes the pool's tensors stale.
+        on every task. At most `gather_bytes` of split tensors may come to one place unasked. Its tensors outlive the
+        loss of `tolerate` tasks at a time, and 0 turns that off.
         """
         from farhand.client.pool.pool import pool_of  # A program without a pool starts sooner.
 
@@ -178,12 +178,13 @@ class Context:
         """Waits for all that was issued, and raises a failed variable update that nobody has seen."""
         inside, deadline = self._inside, deadline_in(timeout)
         inside.check_open()
+        barriers = inside.await_pools(DONE, deadline)
         busy = [
             session for session in inside.sessions if not session.ended and (session.has_work or session.failed_updates)
         ]
         for session in busy:
             session.link.revive()
-        self._raise_unseen(inside.sync(busy, deadline, inside.downloads))
+        self._raise_unseen([*barriers, *inside.sync(busy, deadline, inside.downloads)])
         while inside.in_doubt:
             session = inside.in_doubt.popleft()
             if session.update_reported != session.updated:
@@ -193,6 +194,8 @@ class Context:
         """Makes work that has not started fail with `CancelledError`. A running op finishes."""
         self._inside.check_open()
         number = next_id()
+        for pool in self._inside.pools.values():
+            pool.cancel(number)
         for session in self._inside.sessions:
             # The end of the skipping is queued first, so that an interruption here cannot make it endless.
             session.submit(Resume(number))
@@ -238,6 +241,8 @@ class Context:
         for link in inside.links.values():
             link.revive()
         inside.owner.reset(names)
+        for pool in inside.pools.values():
+            pool.amend(None, names)
         self._answers(inside.sessions, "reset", names)
 
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
@@ -280,6 +285,7 @@ class Context:
     def _settled_answer(self, link: Link, query: str, *arguments: Any) -> Any:
         inside = self._inside
         link.revive()
+        inside.await_pools(DONE, None)
         # What the task has pinned for others is freed once they have received it.
         receivers = [session for session in link.session.receivers if session.up and session.has_work]
         wait_for([*inside.ask_all(receivers, "sync").values(), *inside.downloads], None, lambda answer: False)
@@ -307,7 +313,7 @@ class Context:
             busy = [
                 session for session in inside.sessions if session.up and (session.has_updates or session.failed_updates)
             ]
-            barriers = list(self._inside.ask_all(busy, "sync").values())
+            barriers = [*inside.ask_all(busy, "sync").values(), *(x.barrier(UPDATED) for x in inside.pools.values())]
             wait_on(barriers, lambda: all(barrier.done for barrier in barriers), time.monotonic() + wait)
             for session in {*inside.sessions, *inside.in_doubt}:
                 if session.has_updates and session.update_reported != session.updated:

@@ -22,6 +22,9 @@ Axis = int | None
 Labels = Sequence[Hashable]
 SIGNATURE = re.compile(r"(?:\((?:\w+(?:,\w+)*)?\),?)+->(?:\((?:\w+(?:,\w+)*)?\),?)+")
 _SMALL = wire.MIB  # So much may always come to one task.
+# With whole inputs, these patterns give every task the same bits on any hardware, and the next on like hardware.
+_EXACT = frozenset({"view", "reshape", "broadcast", "join", "repeat", "select", "triangle", "corners", "resplit"})
+_SAME_IF_ALIKE = frozenset({"elementwise", "reduce", "scan", "create"})
 
 
 class Call(NamedTuple):
@@ -64,6 +67,12 @@ class Pattern(NamedTuple):
 
 
 PATTERNS: dict[str, Pattern] = {}
+
+
+def runs_alone(op: Op, plan: Plan, alike: bool) -> bool:
+    """Whether each task can run the op as if it were the only one. `alike` says that they all round alike."""
+    agrees = op.pattern in _EXACT or (alike and op.pattern in _SAME_IF_ALIKE and not op.plugin)
+    return plan.algorithm == "alone" or (plan.algorithm == "whole" and agrees and set(plan.results) <= {None})
 
 
 def plan(call: Call) -> Plan:

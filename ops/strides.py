@@ -96,10 +96,11 @@ def _of_view(x: Meta, step: Step, shape: Shape) -> Strides:
 
 
 def _sample(x: Meta) -> Any:
-    """Zeros in the same form, with no axis longer than 2."""
+    """Zeros in the same form, with no axis longer than 2. A mask picks everything."""
     shape = tuple([min(n, 2) for n in x.shape])
     strides = _without_gaps(shape, x.strides or c_strides(x.shape)) or c_strides(shape)
-    return np.ndarray(shape, x.dtype, np.zeros(2**x.ndim, x.dtype), 0, [n * x.dtype.itemsize for n in strides])
+    buffer = np.full(2**x.ndim, x.dtype.kind == "b", x.dtype)
+    return np.ndarray(shape, x.dtype, buffer, 0, [n * x.dtype.itemsize for n in strides])
 
 
 def _of_sample(op: Op, operands: Sequence[Any], attrs: dict[str, Any], shape: Shape) -> Strides:

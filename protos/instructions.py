@@ -149,19 +149,31 @@ class RunProgram(NamedTuple):
 
 
 class JoinPool(NamedTuple):
-    """Makes the session a member of a team, for as long as it lasts."""
+    """Makes the session a member of a team: the sessions that a pool has for a time."""
 
     team: int
     serials: Sequence[int]  # The members' sessions, by rank.
     rank: int
     options: Sequence[int]  # Those of `layouts.Options`.
     alike: bool
+    pool: int
+    heals: bool  # Whether the client can replay. A lost peer then ends the team, instead of failing an op.
+
+
+class LeavePool(NamedTuple):
+    """Ends that. These handles are freed, and those that are sound go on the shelf under `keep`."""
+
+    team: int
+    keep: int
+    handles: Sequence[int]
 
 
 class RunOnPool(NamedTuple):
     """An op that the members of a team run together. Each gets the same ones in the same order."""
 
     team: int
+    position: int  # In the pool's log.
+    failure: Any  # If it is known to fail.
     epoch: int  # The failed copies that the client knew of, on all the members.
     call: bytes  # The op's name, its attributes, and the shapes, dtypes and split axes of its operands and results.
     site: int
@@ -174,6 +186,7 @@ class Adopt(NamedTuple):
     """Takes an array as this member's rows of a larger one, at the default cuts, or as all of it if `axis` is None."""
 
     team: int
+    position: int
     site: int
     output: int
     rows: int
@@ -187,6 +200,50 @@ class Export(NamedTuple):
     site: int
     output: int
     handle: int
+
+
+class Amend(NamedTuple):
+    """Forgives a failure on a pool, and resets this variable there if it is in one of these containers."""
+
+    team: int
+    handle: int
+    failure: Any
+    containers: Sequence[str]
+
+
+class Spoil(NamedTuple):
+    handle: int
+    failure: Any
+
+
+class Keep(NamedTuple):
+    """Puts values on the pool's shelf, with second copies of each member's rows."""
+
+    team: int
+    keep: int
+    handles: Sequence[int]
+    holders: Sequence[Sequence[int]]  # For each rank, those that get its rows.
+
+
+class Restore(NamedTuple):
+    """Gives handles what is on the members' shelves, laid out for this team."""
+
+    team: int
+    items: Sequence[tuple[int, int]]  # Keeps and handles.
+
+
+class Release(NamedTuple):
+    pool: int
+    keep: int
+    handle: int
+
+
+class Replay(NamedTuple):
+    """Begins a replay that will restore these items, or ends it."""
+
+    team: int
+    items: Sequence[tuple[int, int]] | None
+    is_recovery: bool
 
 
 Instruction = (
@@ -209,6 +266,13 @@ Instruction = (
     | RunOnPool
     | Adopt
     | Export
+    | LeavePool
+    | Amend
+    | Spoil
+    | Keep
+    | Restore
+    | Release
+    | Replay
 )
 Question = type[Fetch] | type[Describe]
 
@@ -232,5 +296,12 @@ CODES: dict[type[Instruction], int] = {
     RunOnPool: wire.RUN_ON_POOL,
     Adopt: wire.ADOPT,
     Export: wire.EXPORT,
+    LeavePool: wire.LEAVE_POOL,
+    Amend: wire.AMEND,
+    Spoil: wire.SPOIL,
+    Keep: wire.KEEP,
+    Restore: wire.RESTORE,
+    Release: wire.RELEASE,
+    Replay: wire.REPLAY,
 }
 KINDS = {code: kind for kind, code in CODES.items()}

@@ -31,13 +31,21 @@ JOIN_POOL: Final = -14
 RUN_ON_POOL: Final = -15
 ADOPT: Final = -16
 EXPORT: Final = -17
+LEAVE_POOL: Final = -18
+AMEND: Final = -19
 MAP: Final = -20
+KEEP: Final = -23
+RESTORE: Final = -24
+RELEASE: Final = -25
+REPLAY: Final = -26
+SPOIL: Final = -27
 
 # Transfers, which a command announces beside its batch.
 UPLOAD: Final = -21
 PULL: Final = -22
 
 REQUESTS: Final = frozenset({FETCH, DESCRIBE, QUERY})
+NOTICE: Final = 0  # In place of a request's number, for what a worker says unasked.
 
 KIB, MIB = 1 << 10, 1 << 20
 MAX_MESSAGE_BYTES = 64 * MIB

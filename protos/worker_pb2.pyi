@@ -87,10 +87,12 @@ class Peer(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ..., local_socket: _Optional[str] = ..., broken: bool = ...) -> None: ...
 
 class PeerList(_message.Message):
-    __slots__ = ("peers",)
+    __slots__ = ("peers", "ended_teams")
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_TEAMS_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[Peer]
-    def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
+    ended_teams: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., ended_teams: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("body", "number", "chunk", "transfer", "open", "peers", "cancels", "reports_seen", "close", "use_local_stream", "released", "stalled")
@@ -121,7 +123,7 @@ class Command(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., peers: _Optional[_Union[PeerList, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_local_stream: bool = ..., released: _Optional[_Iterable[int]] = ..., stalled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +137,7 @@ class Report(_message.Message):
     PINS_FIELD_NUMBER: _ClassVar[int]
     HELD_UP_BY_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
+    SHEDDINGS_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
@@ -149,8 +152,9 @@ class Report(_message.Message):
     pins: _containers.RepeatedScalarFieldContainer[int]
     held_up_by: int
     used: int
+    sheddings: int
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Bundle(_message.Message):
     __slots__ = ("body", "session", "pin", "source")

@@ -36,7 +36,6 @@ from farhand.protos.errors import (
     Failure,
     InvalidArgumentError,
     StaleHandleError,
-    TaskLostError,
 )
 from farhand.worker.storage import variables
 
@@ -50,11 +49,6 @@ def homes(arrays: Sequence[Array]) -> dict[Place, Place]:
     # Only a round trip shows a restart that has just happened.
     for session in {session for place in places for session in place.sessions}:
         _first_unseen(session)
-    for place in places:
-        for session in place.sessions if place.device.type == POOL else ():
-            # The other tasks of a pool hold the updates that the loss of one has failed.
-            while (failure := _first_unseen(session)) is not None and isinstance(failure.error(), TaskLostError):
-                _log.warning("restoring over a failed update: %s", reading.surface(failure, [place.context]))
     return {place: _successor(place) for place in places}
 
 
@@ -157,6 +151,8 @@ def _lives(handle: Value, value: Value, site: int) -> bool:
     if handle.place is value.place and handle.place.device.type == POOL:
         try:
             _wait(_run(variables.rehearse, [handle], site, update=variables.assign.name))
+        except StaleHandleError:
+            return False
         except FailedPreconditionError as error:
             return variables.HALF_UPDATED not in str(error)
     return handle.place is value.place

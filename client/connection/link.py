@@ -92,6 +92,11 @@ class Link:
         if not self.changes.wait(lambda: settled() or self._dials_failed > begun, deadline) or not settled():
             raise self.unavailable()
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the task's own port is closed, so that its process must have ended. A tunnel's says nothing."""
+        return self.down and "Connection refused" in str(self.problem) and self.session.is_direct
+
     def await_incarnation(self, incarnation: str, deadline: float) -> bool:
         self._bell.put(None)
         return self.changes.wait(
@@ -238,6 +243,7 @@ class Link:
                 session.set_up(True)
             self._patience.reached()
             self.changes.notify()
+            self.context.stir_pools()
             stream.decided.set()
             return self._read(messages)
 
@@ -259,6 +265,9 @@ class Link:
     def _absorb(self, body: memoryview, report: Report) -> None:
         session = self._session
         session.failed_copies = max(session.failed_copies, report.failed_copies)
+        if report.sheddings > session.sheddings:
+            session.sheddings = report.sheddings
+            self.context.stir_pools()
         session.awaited = session.pins.receiver(report.pins) if report.pins else report.held_up_by
         if report.done or report.received:
             session.failed_updates = report.failed_updates
@@ -272,7 +281,10 @@ class Link:
         except ValueError as error:
             raise _MalformedReportError from error
         for request, answer in answers:
-            if answer is ...:
+            if request == wire.NOTICE:
+                for pool in self.context.pools.values():
+                    pool.notice(session, answer)
+            elif answer is ...:
                 self.downloader.add(request)
             elif (future := session.requests.get(request)) is not None:
                 if type(answer) is np.ndarray:

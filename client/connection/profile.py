@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from typing import Any
 
 from farhand.client.connection.session import Session
-from farhand.client.connection.state import ContextState
+from farhand.client.connection.state import ISSUED, ContextState
 from farhand.client.events import timeline, trace_file
 from farhand.client.events.timeline import Event, Timeline, now
 from farhand.client.threads.finishing import exit_after, finish, finishing
 from farhand.client.threads.waiting import Future, deadline_in, wait_on
 from farhand.client.values.value import next_id
-from farhand.protos.errors import FailedPreconditionError, Failure
+from farhand.protos.errors import DeadlineExceededError, FailedPreconditionError, Failure
 from farhand.protos.instructions import Query
 from farhand.worker.monitoring.profile import EVENT, MAX_EVENTS
 
@@ -35,6 +36,7 @@ class Profile:
             raise FailedPreconditionError(
                 f"this context is already writing a profile to {context.profile.path}. End that block first"
             )
+        context.await_pools(ISSUED, None)
         self._file = open(self.path, "w", encoding="utf-8")  # Now, so that a bad path costs no run.
         self._origin, self._own = now(), Timeline(context.client.task, MAX_EVENTS)
         self._sessions: dict[Session, None] = {}
@@ -59,10 +61,19 @@ class Profile:
         self._context.profile = None
         if self._own in timeline.recording:
             timeline.recording.remove(self._own)
-        self._answers = self._context.ask_all(list(self._sessions), "stop_profile")
+        if not self._context.pools:
+            self._ask_tasks()
+
+    def _ask_tasks(self) -> None:
+        self._answers = self._answers or self._context.ask_all(list(self._sessions), "stop_profile")
 
     @exit_after(lambda self: finishing(self._stop))
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            with contextlib.suppress(DeadlineExceededError):
+                self._context.await_pools(ISSUED, deadline_in(_PATIENCE if kind else None))
+        finally:
+            self._ask_tasks()
         answers = self._answers
         futures = list(answers.values())
         try:

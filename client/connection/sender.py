@@ -22,8 +22,12 @@ from farhand.protos import encoding, wire
 from farhand.protos.instructions import (
     CODES,
     Instruction,
+    Keep,
+    LeavePool,
     Pull,
     Receive,
+    Replay,
+    Restore,
     RunOnPool,
     RunProgram,
     Send,
@@ -277,8 +281,9 @@ class Sender:
         nbytes, pin = (
             (transfer.nbytes, payload.source) if type(transfer) is Pull else (encoding.nbytes([payload.source]), None)
         )
+        entry = nbytes, pin, payload.is_for_pool
         with self._lock:
-            session.transfers[self._outgoing.acknowledged + len(self._outgoing.kept) + 1] = nbytes, pin
+            session.transfers[self._outgoing.acknowledged + len(self._outgoing.kept) + 1] = entry
             session.bulk.moving += nbytes
             session.bulk.passed = max(session.bulk.passed, payload.mark)
         if type(transfer) is Upload:
@@ -300,7 +305,9 @@ class Sender:
 
 def _listed(instruction: Instruction) -> int:
     """How many handles and scalars it lists."""
-    if type(instruction) is Send:
+    if type(instruction) is Replay or type(instruction) is Restore:
+        return 2 * len(instruction.items or ())
+    if type(instruction) is Send or type(instruction) is Keep or type(instruction) is LeavePool:
         return len(instruction.handles)
     if type(instruction) is Receive:
         return len(instruction.outputs)

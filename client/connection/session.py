@@ -61,6 +61,7 @@ class Payload(NamedTuple):
 
     source: Any
     mark: int
+    is_for_pool: bool = False
 
 
 class Request(Future):
@@ -93,17 +94,17 @@ class Session:
         self.free = self._put = self.queue.put  # Finalizers call `free` with a handle. It is C code.
         self.requests: dict[int, Request] = {}
         self.changes = Signal()
-        self.up = False
+        self.up = self.is_direct = False
         self.room = 0  # MAX_QUEUED while up, so that the hot path makes one comparison.
         self.gone = ""  # Why its values are lost, as in "has restarted".
         self.broken = False  # Whether that is a bug in farhand, which `gone` then describes.
         self.closed = ""  # Set instead when the context itself has ended.
-        self.failed_copies = 0
+        self.failed_copies = self.sheddings = 0
         self.failed_updates = False
         self.cancels = 0
         self.receivers: WeakMembers[Session] = WeakMembers()
         # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.
-        self.issued = self.confirmed = 0
+        self.issued = self.confirmed = self._written_off = 0
         self.updated = self.update_confirmed = self.update_reported = 0
         self.small, self.bulk = Load(), Load()  # Apart, so that a large transfer leaves room for small ones.
         self.transfers: dict[int, Any] = {}  # Large ones that have not ended, by the numbers of their batches.
@@ -117,8 +118,8 @@ class Session:
         self.budget = Budget(identity.memory_limit) if identity.HasField("memory_limit") else None
         self.identity, self.places = identity, [place(f"{self.task}/device:{name}") for name in identity.devices]
         # Through a relay or a tunnel, all traffic goes the way that the user laid for it.
-        direct = split_address(self.link.address)[1] == identity.port
-        self.endpoint = self.endpoint._replace(local_socket=identity.local_socket if direct else "")
+        self.is_direct = split_address(self.link.address)[1] == identity.port
+        self.endpoint = self.endpoint._replace(local_socket=identity.local_socket if self.is_direct else "")
         self.route = Route(self.context.dialer, self.endpoint)
         if (profile := self.context.profile) is not None:
             profile.include(self)
@@ -133,7 +134,10 @@ class Session:
 
     @property
     def has_work(self) -> bool:
-        return self.issued != self.confirmed or bool(self.transfers or self.late)
+        """What a pool has sent does not count, since the pool goes on without a task."""
+        if self.issued != self.confirmed or self.late:
+            return self.issued != self._written_off
+        return bool(self.transfers) and not all(is_for_pool for _, _, is_for_pool in self.transfers.copy().values())
 
     @property
     def has_updates(self) -> bool:
@@ -148,7 +152,7 @@ class Session:
         """As `Future.held_up_by`."""
         sessions = {session.serial: session for session in self.context.sessions if session is not self}
         tasks, session = [], self
-        while (other := sessions.pop(session.awaited, None)) is not None and other.has_work:
+        while (other := sessions.pop(session.awaited, None)) is not None and (other.has_work or other.requests):
             tasks.append((session := other).task)
         return tasks
 
@@ -221,6 +225,14 @@ class Session:
                 self.updated = stamp
         if self.gone or self.closed:
             self.purge()  # It may have ended just before the put, and what the entry holds must go.
+
+    def submit_for_pool(self, instruction: Instruction, held: Payload | None = None) -> None:
+        if not self.ended:
+            self._put((CODES[type(instruction)], instruction, held))
+
+    def write_off(self) -> None:
+        """Nobody cares whether the work so far gets done."""
+        self._written_off = self.issued
 
     def request(self, kind: Callable[..., Instruction], *arguments: Any, future: Request | None = None) -> Request:
         """Queues a question. The caller has checked the session, and flushes it."""

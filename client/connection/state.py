@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -32,6 +32,8 @@ from farhand.worker.storage.variables import TaskContext
 _log = logging.getLogger("farhand.client")
 _DRAIN = 2.0  # How long a task that leaves gets to finish its variable updates and hand over its copies.
 _FAREWELL = 0.5
+# How far a pool's work has come: it is with the sessions, its updates are done, all is done, the pool is at rest.
+ISSUED, UPDATED, DONE, SETTLED = "issued", "updated", "done", "settled"
 
 
 class _NotReachedInTimeError(errors.UnavailableError, errors.DeadlineExceededError):
@@ -44,6 +46,21 @@ class Observer(Protocol):
     path: str
 
     def include(self, session: Session) -> None: ...
+
+
+class PoolState(Protocol):
+    """A pool. None of these waits, but for `join`."""
+
+    device: Device
+
+    def barrier(self, level: str) -> Future:
+        """Done once its work so far has come that far. The answer is a failure to raise, or None."""
+
+    def cancel(self, stamp: int) -> None: ...
+    def amend(self, seen: errors.Failure | None, containers: Sequence[str]) -> None: ...
+    def notice(self, session: Session, notice: Sequence[Any]) -> None: ...
+    def stir(self) -> None: ...
+    def join(self) -> None: ...
 
 
 class ContextState:
@@ -61,7 +78,7 @@ class ContextState:
         self.counters = Counters()
         self.links: dict[str, Link] = {}
         self.topology, self.peers = Topology(client, [], {}), PeerList()
-        self.pools: dict[object, Any] = {}  # By their arguments.
+        self.pools: dict[object, PoolState] = {}  # By their arguments. It is replaced whole.
         self.teams = itertools.count()  # Numbers each set of sessions that a pool has had.
         self.closed = ""
         self.profile: Observer | None = None
@@ -72,6 +89,7 @@ class ContextState:
         self.detours: dict[str, Callable[[str], str]] = {}  # For the task at an address, what it dials for a peer's.
         self._filters: dict[str, tuple[Device, ...]] = {}
         self._departed: deque[Peer] = deque(maxlen=64)
+        self._ended_teams: deque[int] = deque(maxlen=256)
         self._lock, self._changing = threading.Lock(), threading.Lock()
 
     @property
@@ -117,10 +135,28 @@ class ContextState:
             filters = {session.task: tuple(map(Device, session.identity.device_filters)) for _, session in links}
             places = [place for _, session in links for place in session.places]
             self.topology = Topology(self.client, places, filters | self._filters)
-            self.peers = PeerList(peers=[*self._departed, *(_peer(session, link.down) for link, session in links)])
+            peers = [*self._departed, *(_peer(session, link.down) for link, session in links)]
+            self.peers = PeerList(peers=peers, ended_teams=self._ended_teams)
         for _, session in links:
             if session.up:
                 session.wake()
+        self.stir_pools()
+
+    def stir_pools(self) -> None:
+        for pool in self.pools.values():
+            pool.stir()
+
+    def await_pools(self, level: str, deadline: float | None) -> list[Future]:
+        barriers = [pool.barrier(level) for pool in self.pools.values()]
+        if barriers:
+            wait_for(barriers, deadline, lambda answer: False)
+        return barriers
+
+    def end_team(self, number: int) -> None:
+        """Has the workers skip what is queued for one of a pool's teams."""
+        with self._lock:
+            self._ended_teams.append(number)
+        self.publish()
 
     def divert(self, session: Session, peers: PeerList) -> None:
         """Rewrites the copy of the list that goes to a task whose own connections must take a detour."""
@@ -170,6 +206,9 @@ class ContextState:
 
         def close() -> None:
             with self._changing:
+                self.stir_pools()
+                for pool in self.pools.values():
+                    pool.join()
                 _dismiss(self.links.values(), closed=reason)
             signatures.forget()
 

@@ -195,16 +195,24 @@ class TaskPlace(Place):
         if isinstance(data, Failure):
             session.submit(Put(site, copy.id, encoding.sealed(data)))
             return copy
+        load.issued = mark = load.issued + forms.stored_bytes(data)
+        session.submit(self._upload_of(data, copy, site), Payload(data, mark))
+        return copy
+
+    def upload_for_pool(self, data: NDArray[Any], site: int) -> Value:
+        """It never waits, since a pool bounds its own queue."""
+        copy = self.session.new_value(self, None, "asarray", site)
+        self.session.submit_for_pool(self._upload_of(data, copy, site), Payload(data, 0, True))
+        return copy
+
+    def _upload_of(self, data: NDArray[Any], copy: Value, site: int) -> Put | Upload:
         nbytes = forms.stored_bytes(data)
-        load.issued = mark = load.issued + nbytes
-        session.context.counters.bytes_sent += nbytes
+        self.context.counters.bytes_sent += nbytes
         if timeline.recording:
             timeline.note("send", "upload", timeline.now(), site, copy.id, nbytes)
-        if load is session.small:
-            session.submit(Put(site, copy.id, data), Payload(data, mark))
-        else:
-            session.submit(Upload(site, copy.id, *encoding.described(data)), Payload(data, mark))
-        return copy
+        if nbytes <= wire.INLINE_BYTES:
+            return Put(site, copy.id, data)
+        return Upload(site, copy.id, *encoding.described(data))
 
     def _new_copy(self, value: Value, site: int) -> Value:
         copy = self.session.new_value(

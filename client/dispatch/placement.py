@@ -71,7 +71,8 @@ def named(pattern: Device, context: ContextState | None, in_scope: Device | None
 def _pool(name: Device) -> Place:
     if (pool := pools.get(name.index)) is None or name.job is not None or name.task is not None:
         raise InvalidArgumentError(f"unknown device {name}. Make a pool with the pool() of an open context")
-    return pool.place()
+    pool.check()
+    return pool
 
 
 def _rank(value: Value) -> tuple[bool, bool, int]:

@@ -47,6 +47,8 @@ def surface(failure: Failure, contexts: Sequence[ContextState]) -> Error:
             context.unseen = [other for other in context.unseen if other != failure]
             for session in context.sessions:
                 session.submit(Forgive(encoding.sealed(failure)))
+            for pool in context.pools.values():
+                pool.amend(failure, ())
     return explain(failure)
 
 

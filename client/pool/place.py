@@ -1,70 +1,81 @@
-"""A pool with one set of sessions, as a place. Dispatch, views, tapes and traces see one value on one device."""
+"""A pool as a place. Dispatch, views, tapes and traces see one value on one device, whichever tasks hold it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
-import operator
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from farhand.client.connection.group import Group
-from farhand.client.connection.session import LOST, Session
+from farhand.client.connection.session import MAX_QUEUED, MAX_QUEUED_BYTES, Session
+from farhand.client.connection.state import UPDATED, ContextState
 from farhand.client.connection.task_place import TaskPlace
 from farhand.client.dispatch import reading
-from farhand.client.pool import transfers
-from farhand.client.pool.answers import Joint, joined
-from farhand.client.pool.routing import Routing, route
-from farhand.client.threads.waiting import Future, wait_for
-from farhand.client.threads.weak_set import WeakMembers
-from farhand.client.values import signatures
+from farhand.client.pool import reads, tasks, transfers
+from farhand.client.pool.crew import Amendment, Crew, Delivered, Upload
+from farhand.client.pool.driver import Driver
+from farhand.client.pool.reads import Barrier, Read
+from farhand.client.pool.recovery.log import Fact, Kind, Step
+from farhand.client.pool.routing import PER_BYTE, Routing, route
+from farhand.client.threads.waiting import Future, timed_out, wait_for
+from farhand.client.values import client_place, signatures
 from farhand.client.values.place import Place
 from farhand.client.values.signatures import Signature
-from farhand.client.values.value import Role, Value
+from farhand.client.values.value import Role, Value, next_id
 from farhand.cluster.specs.device import Device
-from farhand.ops import layouts
+from farhand.ops import strides
 from farhand.ops.base import Meta
-from farhand.ops.devices import CPU
+from farhand.ops.devices import CPU, on_host
 from farhand.ops.layouts import Options
-from farhand.ops.strides import packed
 from farhand.protos import encoding, wire
-from farhand.protos.errors import Error, Failure, InvalidArgumentError, ResourceExhaustedError
-from farhand.protos.instructions import Adopt, Describe, Fetch, JoinPool, Question, RunOnPool
-from farhand.worker.storage import variables
+from farhand.protos.errors import (
+    Failure,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TaskLostError,
+)
+from farhand.protos.instructions import Describe, Question
+from farhand.worker.storage import promises, variables
 
 _MAX_ROUTINGS = 1 << 12
-_failed_copies = operator.attrgetter("failed_copies")
 _ANY_OPERANDS = ("once", "map", "alone")  # These patterns take objects and code, which have no shape.
+_LIGHT_BYTES = MAX_QUEUED_BYTES // MAX_QUEUED
+
+
+class _Weight:
+    """It lives as long as the bytes that a step holds."""
 
 
 class PoolPlace(Place):
-    __slots__ = ("_alike", "_gathers", "_group", "_routings", "_team", "_values", "members", "options")
+    """It is also the context's `PoolState`."""
+
+    __slots__ = (
+        "__weakref__",
+        "_has_updates",
+        "_put",
+        "_routings",
+        "_weights",
+        "driver",
+        "gathers",
+        "options",
+        "pattern",
+    )
     remote = True
 
-    def __init__(self, device: Device, members: Sequence[TaskPlace], options: Options, gathers: Counter[str]) -> None:
-        """It counts its gathers in `gathers`."""
-        super().__init__(device, members[0].context, self)
-        self.kind, self.members, self.options, self._gathers = CPU, members, options, gathers
-        self._group = Group(sessions := [member.session for member in members])
-        self._team: int = next(self.context.teams)
-        if self._team >= wire.MAX_TEAMS:
-            raise ResourceExhaustedError(
-                f"a context's pools may be made or change their tasks {wire.MAX_TEAMS:,} times. Open a new context"
-            )
-        self._alike = len({session.identity.arithmetic for session in sessions}) == 1
+    def __init__(self, context: ContextState, device: Device, pattern: Device, options: Options, tolerate: int) -> None:
+        super().__init__(device, context, self)
+        self.kind, self.pattern, self.options = CPU, pattern, options
+        self.gathers: Counter[str] = Counter()
+        self.driver = Driver(context, device, pattern, options, tolerate)
+        self._has_updates = False
+        self._put = self.driver.entries.put
         self._routings: dict[tuple[Any, ...], Routing] = {}
-        self._values: WeakMembers[Value] = WeakMembers()
-        serials = [session.serial for session in sessions]
-        self._group.submit_each(
-            [JoinPool(self._team, serials, rank, tuple(options), self._alike) for rank in range(len(serials))]
-        )
-
-    @property
-    def is_empty(self) -> bool:
-        return next(iter(self._values), None) is None
+        self._weights: dict[weakref.ref[Any], int] = {}
 
     def submit(
         self, signature: Signature, operands: Sequence[Any], site: int, context: Any = None, last_use: int = 0
@@ -81,23 +92,27 @@ class PoolPlace(Place):
         routing = self._routing(signature, operands)
         if routing.gathered:
             self.allow_gather([operands[index] for index in routing.gathered], op.label)
-        if (heavy := call.size > wire.KIB) and not call.updates:
-            for session in self._group.sessions:
-                session.wait_for_room(load=session.small)
-        values = [
-            self._new_value(known, dtype, axis, op.name, site)
-            for (known, dtype), axis in zip(signature.results, routing.results, strict=True)
-        ]
-        outputs = [value.id for value in values]
+        values, facts = [], []
+        for (known, dtype), axis, size in zip(signature.results, routing.results, routing.sizes, strict=True):
+            values.append(value := self._new_value(known, axis, op.name, site))
+            facts.append(Fact(value.id, size, axis is not None, op is variables.create, op.label, site))
+            if known is None:
+                value.dtype = dtype
+                if op.pattern == "select":
+                    metas = [x.meta if type(x) is Value else x for x in operands]
+                    value.order = functools.partial(strides.of_result, op, metas, call.attrs)
         given = [x.id if type(x) is Value else encoding.sealed(x) if type(x) is np.float64 else x for x in operands]
-        if routing.call:
-            epoch = sum(map(_failed_copies, self._group.sessions))
-            order = RunOnPool(self._team, epoch, routing.call, site, outputs, last_use, given)
-            self._group.submit(order, updates=op.updates)
-        else:
-            self._group.submit_op(call, (site, outputs[0] if signature.single else outputs, last_use, *given))
-        for session in self._group.sessions if heavy else ():
-            session.weigh(call.size)
+        work = routing.call, site, [value.id for value in values], last_use, given
+        reads = [x.id for x in operands if type(x) is Value]
+        rewrites = [given[index] for index in promises.rewritten(op, last_use)]
+        step = Step(work, op.label, site, reads, facts, rewrites, routing.kind, routing.cost, 0, routing.is_code)
+        if op.updates:
+            self._has_updates = True
+        if op is not promises.commit:
+            step.stamp = next_id()
+        if call.size > wire.KIB:
+            self._weigh(step, call.size, may_wait=not op.updates)
+        self._put(step)
         return values
 
     def allow_gather(self, values: Sequence[Value], what: str) -> None:
@@ -108,148 +123,203 @@ class PoolPlace(Place):
                 f"{self.options.gather_bytes:,}. Raise that, or ask for the move with .numpy(), to_device or "
                 "fh.resplit(x, None)"
             )
-        self._gathers[what] += 1
+        self.gathers[what] += 1
 
     def bring(self, values: Sequence[Value], site: int) -> list[Value]:
-        return [self._spread(value, site) for value in values]
+        return [(self._take_in if value.place.remote else self._upload)(value, site) for value in values]
 
     def give(self, values: Sequence[Value], target: Place, site: int) -> list[Value]:
         if not isinstance(target, TaskPlace):
             return target.bring(values, site)
         there = next(place for place in target.session.places if place.kind == CPU)
-        return [transfers.collect(value, self.members, there, site) for value in values]
+        return [self._hand_out(value, there, site) for value in values]
 
     def read(self, question: Question, value: Value) -> Future:
         self.check(value)
-        if question is Describe:
-            questions = [(session, question) for session in self._group.sessions]
-            return Joint(self.name, questions, functools.partial(_description, value)).ask(value)
-        return self._fetch(value)
+        return self._ask(Read if question is Describe else reads.Content, value)
 
     def download(self, value: Value, site: int) -> Future:
-        self.wait_for_room()
-        download = self._fetch(value, site)
-        self.context.downloads.add(download)
+        self.context.downloads.add(download := self._ask(reads.Content, value, site))
         self.flush()
         return download
 
     def blocks(self, value: Value) -> list[tuple[str, int, int]]:
         if value.axis is None:
             return []
-        reading.confirm([value])
-        answer = self.members[0].read(Describe, value)
-        self.flush()
-        wait_for([answer], None, reading.is_failure)
-        if reading.is_failure(answer.answer):
-            raise self.loss(answer.answer, value, told=True) or reading.explain(answer.answer)
-        cuts, firsts = answer.answer[4], layouts.first_blocks(self.options.blocks, len(self.members))
-        return [
-            (member.task, cuts[block], cuts[block + 1])
-            for member, run in zip(self.members, itertools.pairwise(firsts), strict=True)
-            for block in range(*run)
-        ]
+        self.check(value)
+        if reading.is_failure(answer := self._await(self._ask(reads.Blocks, value))):
+            raise reading.surface(answer, [self.context])
+        return list(answer)
 
     def flush(self) -> None:
-        self.context.flush()
-        for session in self._group.sessions:
-            session.flush()
+        self.driver.flush()
 
     def abandon(self, future: Future) -> None:
-        if isinstance(future, Joint):
-            future.abandon()
+        if isinstance(future, Read):
+            self.driver.abandon(future)
 
     def check(self, value: Value | None = None) -> None:
-        for session in self._group.sessions:
-            if not session.up:
-                next((other for other in self._group.sessions if other.ended), session).check(value)
+        driver = self.driver
+        self.context.check_open()
+        if driver.stall is not None:
+            self.revive()
+        if (failure := driver.end or driver.stall) is None and type(value) is Value:
+            failure = driver.tasks.stale.get(value.id)
+        if failure is not None:
+            raise failure.error()
 
     def revive(self) -> None:
-        for member in self.members:
-            if not member.up:
-                member.revive()
+        """Has each task that is away dialled again."""
+        for link in [x.session.link for x in tasks.matching(self.context, self.pattern) if not x.up]:
+            with contextlib.suppress(TaskLostError):
+                link.revive()
+        self.driver.look()
 
     def wait_for_room(self, deadline: float | None = None) -> None:
-        for session in self._group.sessions:
-            if session.queue.qsize() >= session.room:
-                self.flush()  # This task may be waiting for another, whose sender naps.
-                session.wait_for_room(deadline)
-
-    def loss(self, failure: Failure, value: Value, *, told: bool) -> Error | None:
-        sessions = self._group.sessions
-        lost = next((session for session in sessions if session.ended), None)
-        if lost is None and failure is LOST:
-            lost = next((session for session in sessions if not session.up), sessions[0])
-        return None if lost is None else lost.loss(value, told=told)
-
-    @property
-    def sessions(self) -> Sequence[Session]:
-        return self._group.sessions
+        if self.driver.queued >= MAX_QUEUED:
+            self._wait_until(lambda: self.driver.queued < MAX_QUEUED, deadline)
 
     @property
     def up(self) -> bool:
-        return all(session.up for session in self._group.sessions)
+        return not (self.driver.stall or self.ended)
 
     @property
     def ended(self) -> bool:
-        return any(session.ended for session in self._group.sessions)
+        return bool(self.driver.end or self.context.closed)
 
     @property
     def copy_epoch(self) -> int:
-        return sum(session.copy_epoch for session in self._group.sessions)
+        return self.driver.tasks.failed_copies + self.driver.cancelled_before
 
     @property
     def obstacle(self) -> str:
-        return max((member.obstacle for member in self.members), key=lambda word: (word not in ("", "pending"), word))
+        if not self.up:
+            return "closed" if self.ended else "unavailable"
+        return "pending" if self.driver.queued > MAX_QUEUED - 100 else ""
+
+    def barrier(self, level: str) -> Future:
+        barrier = Barrier(self.name, self.driver.tasks.held_up_by)
+        barrier.level = level
+        if level == UPDATED and not self._has_updates:
+            barrier.set(None)
+        else:
+            self.driver.submit(barrier)
+        self.flush()
+        return barrier
+
+    def cancel(self, stamp: int) -> None:
+        self.driver.cancelled_before = max(self.driver.cancelled_before, stamp)
+
+    def amend(self, seen: Failure | None, containers: Sequence[str]) -> None:
+        self._put(Amendment(seen, containers))
+
+    def notice(self, session: Session, notice: Sequence[Any]) -> None:
+        self.driver.tasks.notice(session, notice)
+
+    def stir(self) -> None:
+        self.driver.stir()
+
+    def join(self) -> None:
+        self.driver.thread.join()
 
     def _routing(self, signature: Signature, operands: Sequence[Any]) -> Routing:
         key = (signature, *[x.axis if type(x) is Value else None for x in operands])
         if (routing := self._routings.get(key)) is None:
-            routing = route(signature, operands, self.options, self._alike)
+            routing = route(signature, operands, self.options)
             if len(self._routings) >= _MAX_ROUTINGS:
                 self._routings.clear()
             if signature.call.size <= wire.KIB:
                 self._routings[key] = routing
         return routing
 
-    def _new_value(self, known: Meta | None, dtype: Any, axis: int | None, op: str, site: int) -> Value:
-        value = self._group.new_value(self, known, op, site)
-        if known is None:
-            value.dtype = dtype
+    def _new_value(self, known: Meta | None, axis: int | None, op: str, site: int) -> Value:
+        value = Value(self, known, next_id(), op, site)
+        value.__del__ = MethodType(self._put, value.id)
         if axis is not None:
             value.axis = axis
-        self._values.add(value)
         return value
 
-    def _fetch(self, value: Value, site: int | None = None) -> Future:
-        """`site` is that of a copy to the client, which is poisoned like any other if its source is lost first."""
-        outline = value.outline()
-        outline.axis = value.axis
+    def _ask(self, kind: type[Read], value: Value, site: int | None = None) -> Read:
+        self.driver.submit(read := kind(value, self.driver.tasks.held_up_by, site))
+        return read
 
-        def on_failure(failure: Failure) -> Failure:
-            if site is None or failure is not LOST:
-                return failure
-            return Failure.of(self.loss(LOST, outline, told=False) or Error(), None, "copy to the client", site)
+    def _await(self, future: Future) -> Any:
+        try:
+            self.flush()
+            wait_for([future], None, reading.is_failure)
+            return future.answer
+        finally:
+            self.abandon(future)
 
-        sessions, combine = self._group.sessions, functools.partial(joined, outline)
-        if value.axis is None:  # One task sends it, but any may know that it has failed.
-            questions: list[tuple[Session, Question]] = [
-                (session, Describe if rank else Fetch) for rank, session in enumerate(sessions)
-            ]
-            return Joint(self.name, questions, operator.itemgetter(0), on_failure).ask(value)
-        questions = [(session, Fetch) for session in sessions] + [(sessions[0], Describe)] * (value.meta is None)
-        return Joint(self.name, questions, combine, on_failure).ask(value)
+    def _wait_until(self, ready: Callable[[], object], deadline: float | None = None) -> None:
+        while not ready():
+            self.check()
+            self.flush()
+            if not self.driver.changes.wait(lambda: ready() or not self.up, deadline):
+                raise timed_out([self.name], self.driver.tasks.held_up_by())
 
-    def _spread(self, value: Value, site: int) -> Value:
-        known = value.meta or reading.resolve(value)
-        axis = None if value.is_code else self.options.fresh(known)
-        shares = transfers.shares(value, self.members, axis, self.options.blocks, site)
-        copy = self._new_value(packed(known), None, axis, "asarray" if value.role is Role.HOST else "to_device", site)
-        self._group.submit_each([Adopt(self._team, site, copy.id, x.id, known.shape, axis) for x in shares])
+    def _weigh(self, step: Step, nbytes: int, *, may_wait: bool = True) -> None:
+        """Counts what a step holds against the queue's bound in bytes."""
+        step.held = nbytes
+        if nbytes > _LIGHT_BYTES:
+            if may_wait:
+                self._wait_until(lambda: sum(self._weights.copy().values()) <= MAX_QUEUED_BYTES)
+            step.weight = weight = _Weight()
+            self._weights[weakref.ref(weight, self._weights.pop)] = nbytes
+
+    def _copy_step(self, value: Value, site: int) -> tuple[Value, Step]:
+        known, name = reading.resolve(value), "asarray" if value.role is Role.HOST else "to_device"
+        copy = self._new_value(strides.packed(known), None if value.is_code else self.options.fresh(known), name, site)
+        fact = Fact(copy.id, known.stored, copy.axis is not None, False, name, site)
+        return copy, Step(None, name, site, (), [fact], cost=1e-4 + 4 * PER_BYTE * known.stored, stamp=next_id())
+
+    def _upload(self, value: Value, site: int) -> Value:
+        data = on_host(client_place.content(value))
+        copy, step = self._copy_step(value, site)
+        if isinstance(data, Failure):
+            step.failure = data
+        else:
+            step.work, nbytes = Upload(data, copy.axis), encoding.nbytes([data])
+            step.kind = Kind.BULKY if nbytes > wire.INLINE_BYTES else Kind.PLAIN
+            self._weigh(step, nbytes)
+        self._put(step)
         return copy
 
+    def _take_in(self, value: Value, site: int) -> Value:
+        """It waits until the copy is protected, since the source may be the next task to be lost."""
+        while True:
+            value.place.check(value)
+            crew = self._crew()
+            copy, step = self._copy_step(value, site)
+            with transfers.attempt(crew.sessions):
+                shares = transfers.shares(value, crew, copy.axis, site)
+                step.work = Delivered(crew, shares, reading.resolve(value).shape, copy.axis)
+                step.kind, step.kept_by = Kind.ONCE, 0
+                self._put(step)
+                self.context.flush()
+                if not reading.is_failure(self._await(self._ask(Read, copy))) or crew.is_up:
+                    return copy
 
-def _description(value: Value, answers: list[Any]) -> Any:
-    """Only here does the client learn how a loaded file was split."""
-    if len(answers[0]) > 3:
-        value.axis = answers[0][3]
-    return answers[0][:3]
+    def _hand_out(self, value: Value, target: Place, site: int) -> Value:
+        """It waits until the copy has arrived, since the ops that follow on the target could not be replayed."""
+        while True:
+            self.check(value)
+            target.check()
+            if reading.is_failure(answer := self._await(self._ask(reads.Shares, value))):
+                return target.bring([client_place.hold(client_place.CLIENT, answer, value.op, site, value.meta)], site)[
+                    0
+                ]
+            crew, exported = answer
+            with transfers.attempt([session for session in crew.sessions if session is not target.home]):
+                copy = transfers.collect(value, exported, target, site)
+                arrival = target.read(Describe, copy)
+                target.flush()
+                if not reading.is_failure(self._await(arrival)) or crew.is_up or not target.up:
+                    return copy
+            self._crew()
+
+    def _crew(self) -> Crew:
+        """The team, once all its members can be reached."""
+        while (crew := self.driver.tasks.crew) is None or not crew.is_up:
+            self._wait_until(lambda: self.driver.tasks.crew is not None and self.driver.tasks.crew.is_up)
+        return crew

@@ -1,52 +1,58 @@
-"""Copies onto and off a pool, as ordinary copies between tasks. No rows pass through a third."""
+"""Copies between a pool and another remote place, as ordinary copies between tasks. No rows pass through a third."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
-from farhand.client.connection.task_place import TaskPlace
-from farhand.client.dispatch import copies, reading
-from farhand.client.values import client_place, signatures
+from farhand.client.connection.session import Session
+from farhand.client.dispatch import reading
+from farhand.client.pool.crew import Crew
+from farhand.client.values import signatures
 from farhand.client.values.place import Place
 from farhand.client.values.value import Value
 from farhand.ops import indexing, layouts, manipulation
 from farhand.ops.base import identity, meta
-from farhand.ops.devices import on_host
-from farhand.protos.errors import Failure
-from farhand.protos.instructions import Export
+from farhand.ops.strides import packed
+from farhand.protos.errors import TaskLostError
 
 
-def shares(value: Value, members: Sequence[TaskPlace], axis: int | None, blocks: int, site: int) -> list[Value]:
+def shares(value: Value, crew: Crew, axis: int | None, site: int) -> list[Value]:
     """Each member's rows of a value from elsewhere, at that member."""
-    if axis is None:
-        return [copies.on(value, member, site) for member in members]
-    spans = layouts.spans(layouts.default_cuts(reading.resolve(value).shape[axis], blocks), len(members))
+    rows = [value] * len(crew.members)
+    if axis is not None:
+        spans = layouts.spans(layouts.default_cuts(reading.resolve(value).shape[axis], crew.options.blocks), len(rows))
+        keys = [{"key": (*[(None, None, None)] * axis, (*span, None))} for span in spans]
+        rows = [value.place.submit(signatures.look_up(indexing.index, [value], key), [value], site)[0] for key in keys]
     return [
-        copies.on(_rows(value, axis, span, site), member, site) for span, member in zip(spans, members, strict=True)
+        x if x.place.home is member.home else x.place.give([x], member, site)[0]
+        for x, member in zip(rows, crew.members, strict=True)
     ]
 
 
-def _rows(value: Value, axis: int, span: layouts.Span, site: int) -> Value:
-    if value.place.remote:
-        key = (*[(None, None, None)] * axis, (*span, None))
-        return value.place.submit(signatures.look_up(indexing.index, [value], {"key": key}), [value], site)[0]
-    data = on_host(client_place.content(value))
-    rows = data if isinstance(data, Failure) else data[(*[slice(None)] * axis, slice(*span))]
-    return client_place.hold(value.place, rows, value.op, site)
-
-
-def collect(value: Value, members: Sequence[TaskPlace], target: Place, site: int) -> Value:
-    """All of a pool's value on one task."""
-    is_whole, exported = value.axis is None, []
-    if is_whole:
-        members = [member for member in members if member.home is target.home] or members[:1]
-    for member in members:
-        exported.append(member.session.new_value(member, value.meta if is_whole else None, "copy", site))
-        member.session.submit(Export(site, exported[-1].id, value.id))
-    value.place.flush()
+def collect(value: Value, exported: Sequence[Value], target: Place, site: int) -> Value:
+    """All of a pool's value on one task, from each member's rows."""
+    if is_whole := value.axis is None:
+        exported = [x for x in exported if x.place.home is target.home] or exported[:1]
     parts = [x if x.place is target else target.bring([x], site)[0] for x in exported]
     op, attrs = (identity, {}) if is_whole else (manipulation.concat, {"axis": value.axis})
     [copy] = target.submit(signatures.look_up(op, parts, attrs), parts, site)
     copy.op, copy.dtype = "to_device", value.dtype
-    copy.meta = value.meta and (value.meta if is_whole else meta(value.meta.shape, value.meta.dtype))
+    if (known := value.meta) is not None:
+        copy.meta = packed(known) if is_whole or known.stored == known.nbytes else meta(known.shape, known.dtype)
     return copy
+
+
+@contextlib.contextmanager
+def attempt(sessions: Sequence[Session]) -> Iterator[None]:
+    """A block that the loss of one of these ends quietly, and without leaving that task work that `sync` waits for."""
+    idle = [session for session in sessions if not session.has_work]
+    try:
+        yield
+    except TaskLostError:
+        if all(session.up for session in sessions):
+            raise
+    finally:
+        for session in idle:
+            if not session.up:
+                session.write_off()

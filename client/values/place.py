@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -91,7 +91,7 @@ class Place:
 
     @property
     def sessions(self) -> Sequence[Any]:
-        """Those that hold its values."""
+        """Those that answer for its values."""
         return ()
 
     @property
@@ -122,10 +122,4 @@ class Place:
         return ""
 
 
-class Changing(Protocol):
-    """A pool, whose place is replaced when its tasks are."""
-
-    def place(self) -> Place: ...
-
-
-pools: weakref.WeakValueDictionary[int | None, Changing] = weakref.WeakValueDictionary()  # By their devices' indices.
+pools: weakref.WeakValueDictionary[int | None, Place] = weakref.WeakValueDictionary()  # By their devices' indices.

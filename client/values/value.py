@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
-from farhand.ops.base import DType, Meta
+from farhand.ops.base import DType, Meta, Shape, Strides
 from farhand.protos.errors import Error, Failure
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Value:
     is_code = False  # Every task of a pool needs all of such bytes.
     axis: int | None = None  # On a pool, the one along which it is split.
     dtype: DType | None = None  # While `meta` is unknown.
+    order: Callable[[Shape], Strides] | None = None  # Likewise, on a pool: the strides that NumPy would give it.
 
     def __init__(self, place: Place, meta: Meta | None, id: int = 0, op: str = "", site: int = 0) -> None:
         self.place = place
@@ -61,6 +62,8 @@ class Value:
         alias.same, alias.data, alias.dtype = self.same or self, self.data, self.dtype
         if self.axis is not None:
             alias.axis = self.axis
+        if self.order is not None:
+            alias.order = self.order
         return alias
 
     def outline(self) -> Value:

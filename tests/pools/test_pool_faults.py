@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand.client.connection.state import ISSUED
 from farhand.client.context import state_of
 from farhand.errors import CancelledError, DeadlineExceededError, StaleHandleError, UnavailableError
 
 from faults import FAILURE_TIMEOUT, MIB, Background, connect
-from support import TASK_0, TASK_1, TASK_2, TASK_3, wait_until
+from support import TASK_0, TASK_1, TASK_2, wait_until
 
 A = np.arange(35.0).reshape(7, 5)
 
@@ -85,7 +86,7 @@ def test_letters_survive_broken_connections_and_a_cut_off_peer_is_an_error(worke
         state_of(ctx).detours[workers.address(TASK_1)] = lambda address: address  # So that it shares no memory.
         state_of(ctx).publish()
         array = np.random.default_rng(0).random((500, 500))
-        x = fh.asarray(array, device=ctx.pool())
+        x = fh.asarray(array, device=ctx.pool(tolerate=0))
         for _ in range(10):
             x = fh.resplit(x.T, 0) + 0 * x.max()
             proxy.cut()
@@ -99,38 +100,25 @@ def test_letters_survive_broken_connections_and_a_cut_off_peer_is_an_error(worke
         np.testing.assert_array_equal(x.numpy(), array)
 
 
-def test_a_lost_task_makes_tensors_stale_and_new_ones_go_to_the_others(cluster, cluster_ctx, tmp_path):
-    pool = cluster_ctx.pool(split_bytes=0)
+def test_without_tolerance_a_lost_task_makes_split_tensors_stale(cluster, cluster_ctx, tmp_path):
+    pool = cluster_ctx.pool(split_bytes=0, tolerate=0)
     x, v = fh.asarray(A, device=pool), fh.Variable(A, device=pool)
     fh.checkpoint.save(tmp_path / "state", [v])
     cluster.pause(TASK_2)
     v.assign_add(1.0)
     waiting = Background(x.sum().item).blocked()
     cluster.kill(TASK_2)
-    with pytest.raises(fh.errors.TaskLostError, match=TASK_2):
+    with pytest.raises(StaleHandleError, match=TASK_2):
         waiting.result()
     assert fh.asarray(A, device=pool).sum().item() == A.sum() and pool.tasks == [TASK_0, TASK_1]
     cluster.restart(TASK_2)
     for use in (x.numpy, lambda: x + 1, v.numpy):
-        with pytest.raises(StaleHandleError, match=f"{TASK_2}.* has restarted"):
+        with pytest.raises(StaleHandleError, match=f"{TASK_2}.* has died"):
             use()
     assert "<stale>" in repr(x)
     fh.checkpoint.restore(tmp_path / "state", [v])
     np.testing.assert_array_equal(v.numpy(), A)
     cluster_ctx.sync()
-
-
-def test_a_new_task_is_taken_in_once_the_pool_is_empty(cluster, cluster_ctx):
-    pool = cluster_ctx.pool(split_bytes=0)
-    x = fh.asarray(A, device=pool)
-    cluster.add("worker")
-    assert (x + fh.ones(5, device=pool)).sum().item() == A.sum() + 35 and TASK_3 not in pool.tasks
-    del x
-    assert pool.tasks == [TASK_0, TASK_1, TASK_2, TASK_3]
-    cluster.remove(TASK_0)
-    x = fh.asarray(A, device=pool)
-    pool.settle()
-    assert {task for task, _, _ in x.debug_info().blocks} == {TASK_1, TASK_2, TASK_3}
 
 
 def test_a_timeout_holds_while_a_shape_is_unknown(workers, gate):
@@ -155,11 +143,12 @@ def test_a_copy_to_a_task_that_had_no_room_is_made_again():
 
 def test_an_update_that_only_some_tasks_heard_the_end_of_destroys_the_variable(workers, tmp_path):
     with connect(workers) as ctx:
-        v = fh.Variable(np.zeros(2), device=ctx.pool())
+        v = fh.Variable(np.zeros(2), device=ctx.pool(tolerate=0))
         fh.checkpoint.save(tmp_path / "state", [v])
         workers.pause(TASK_0)
         try:
             v.assign_add(1.0)
+            state_of(ctx).await_pools(ISSUED, None)
             assert fh.ones(1, device=TASK_1).item() == 1  # So that task has given up on the other's vote.
         finally:
             workers.resume(TASK_0)

@@ -160,3 +160,10 @@ def test_a_step_that_one_task_of_the_pool_refuses_applies_nowhere(pool):
     with pytest.raises(ValueError, match="a variable was not updated"):
         plain.numpy()
     np.testing.assert_array_equal(fh.fetch([plain, split]), [A, A])
+
+
+def test_an_empty_split_variable_takes_updates(ctx):
+    v = fh.Variable(np.zeros((0, 3)), device=ctx.pool(split_bytes=0))
+    v += 1.0
+    v.assign(np.ones(3))
+    assert v.numpy().shape == (0, 3)

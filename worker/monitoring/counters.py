@@ -32,6 +32,9 @@ class Counters:
     # How many batches fell under each of BATCH_SECONDS and no lower one, and last, how many under none.
     batches: list[int] = field(default_factory=lambda: [0] * (len(BATCH_SECONDS) + 1))
     batch_seconds: float = 0.0
+    pool_copied_bytes: int = 0  # Received as second copies or in a restore. The totals above leave these out.
+    pool_recoveries: int = 0
+    pool_replayed_ops: int = 0
 
     @property
     def ops_run(self) -> int:
@@ -57,6 +60,9 @@ class Counters:
             ours.failed += theirs.failed
         self.batches = [ours + theirs for ours, theirs in zip(self.batches, other.batches, strict=True)]
         self.batch_seconds += other.batch_seconds
+        self.pool_copied_bytes += other.pool_copied_bytes
+        self.pool_recoveries += other.pool_recoveries
+        self.pool_replayed_ops += other.pool_replayed_ops
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,4 @@ class Figures:
     contexts: int
     queued_batches: int
     reconnects: int
+    second_copy_bytes: int

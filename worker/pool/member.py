@@ -1,84 +1,113 @@
-"""A session's part in pools: the instructions that concern them."""
+"""A session's part in pools: the instructions that concern them.
+
+In a pool that heals, a member that misses a peer's letter *breaks*: it says so ahead of any further answer, and skips
+the rest of the team's work. So a loss never shows in a value. The client then forms a new team, and replays.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-
-from farhand.ops import sharding
-from farhand.ops.base import REGISTRY, Meta, meta
 from farhand.ops.devices import on_host
 from farhand.ops.layouts import Options
-from farhand.protos import encoding, wire
+from farhand.protos import pools, wire
 from farhand.protos.errors import CancelledError, Error, FailedInputError, Failure, NotFoundError
-from farhand.protos.instructions import Adopt, Export, JoinPool, RunOnPool
+from farhand.protos.instructions import Adopt, Amend, Export, JoinPool, Keep, LeavePool, Replay, Restore, RunOnPool
+from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import UNKNOWN_OP, Executor, cancelled
 from farhand.worker.monitoring.profile import now
-from farhand.worker.pool import algorithms, arithmetic, jobs, outside, state  # noqa: F401 - they register
+from farhand.worker.pool import calls, outside
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.post import TeamPost
+from farhand.worker.pool.recovery import keeping
+from farhand.worker.pool.recovery.shelf import Shelf
 from farhand.worker.pool.team import Team
 from farhand.worker.storage import promises, variables
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.transfers.mail import Mail
 
-_WITHOUT_BLAS = frozenset({"elementwise", "view", "reshape", "write", "variable", "random", "create", "join"})
-_CACHED_BYTES = 4 * wire.KIB  # Longer calls are decoded each time.
 
+@dataclasses.dataclass
+class _Seat:
+    """This session in one team."""
 
-class _Known(NamedTuple):
-    """A call as the client has described it. `call` has None where an operand is a scalar or has no shape."""
-
-    name: str
-    scalars: Sequence[bool]
-    call: sharding.Call | None  # None if this worker lacks the op.
-    plan: sharding.Plan
-
-
-def _meta(described: Sequence[Any] | None) -> Meta | None:
-    return None if described is None else meta(*described)
-
-
-def _decode(data: bytes, options: Options) -> _Known:
-    name, attrs, scalars, operands, axes, results, plan = encoding.unpack(data)
-    op, call = REGISTRY.get(name), None
-    if op is not None:
-        metas = list(map(_meta, operands))
-        call = sharding.Call(op, metas, axes, encoding.unpack(attrs), list(map(_meta, results)), options)
-    return _Known(name if op is None else op.label, scalars, call, sharding.Plan(*plan))
-
-
-_decode_cached = functools.lru_cache(maxsize=1024)(_decode)
+    number: int
+    team: Team
+    post: TeamPost
+    shelf: Shelf
+    heals: bool
+    replay: Replay | None = None
+    seconds: float = 0.0
+    keeping: float = 0.0
 
 
 class Member:
     """It belongs to whoever runs the session's batches."""
 
-    def __init__(self, executor: Executor, mail: Mail) -> None:
+    def __init__(
+        self, executor: Executor, mail: Mail, notify: Callable[[Any], None], on_shedding: Callable[[], None]
+    ) -> None:
         self._executor, self._store, self._mail = executor, executor.store, mail
-        self._teams: dict[int, tuple[Team, TeamPost]] = {}
+        self._notify, self._on_shedding, self._faults = notify, on_shedding, executor.store.task.faults
+        self._seats: dict[int, _Seat] = {}
+        self._shelves: dict[int, Shelf] = {}  # By pool.
+        self.queries: dict[str, Callable[..., Any]] = {
+            "pool_progress": self._progress,
+            "pool_stock": lambda pool: self._shelves[pool].stock(),
+            "pool_reaches": mail.reaches,
+        }
         executor.handlers |= {
             wire.JOIN_POOL: self.join,
+            wire.LEAVE_POOL: self._leave,
             wire.RUN_ON_POOL: self._run,
             wire.ADOPT: self._adopt,
             wire.EXPORT: self._export,
+            wire.AMEND: self._amend,
+            wire.SPOIL: lambda order: self._store.put(order.handle, order.failure),
+            wire.KEEP: self._keep,
+            wire.RESTORE: self._restore,
+            wire.RELEASE: lambda order: self._shelves[order.pool].release(order.keep, order.handle),
+            wire.REPLAY: self._replay,
         }
 
     def join(self, order: JoinPool) -> None:
-        size, options = len(order.serials), Options(*order.options)
+        size, options, store = len(order.serials), Options(*order.options), self._store
         if not (0 <= order.team < wire.MAX_TEAMS and 0 <= order.rank < size <= wire.MAX_MEMBERS and options.blocks > 0):
             raise ValueError("a pool's number, size or options are out of range")
+        if order.pool not in self._shelves:
+            self._shelves[order.pool] = shelf = Shelf(self._on_shedding)
+            store.memory.reserves.add(shelf)
+        owner = variables.TaskContext(store.task, store)  # Its failed updates end with the team.
+        owner.in_doubt = self._executor.owner.in_doubt
         post = TeamPost(self._mail, order.team, order.serials, order.rank)
-        self._teams[order.team] = Team(order.rank, size, options, order.alike, post, self._executor.owner), post
+        team = Team(order.rank, size, options, order.alike, post, owner)
+        self._seats[order.team] = _Seat(order.team, team, post, self._shelves[order.pool], order.heals)
+
+    def close(self) -> None:
+        self._store.memory.reserves.difference_update(self._shelves.values())
+        self._shelves.clear()
+        self._seats.clear()
+
+    def _leave(self, order: LeavePool) -> None:
+        seat = self._seats.pop(order.team)
+        self._mail.end([order.team])
+        keeping.salvage(seat.team, seat.shelf, order.keep, order.handles, seat.heals)
+        for handle in order.handles:
+            self._store.free(handle)
+
+    def _progress(self, team: int) -> tuple[Any, ...]:
+        seat = self._seats[team]
+        unseen = seat.team.owner.first_unseen()
+        return tuple(pools.Progress(seat.seconds, seat.keeping, self._store.memory.room, unseen))
 
     def _adopt(self, order: Adopt) -> None:
-        team, rows = self._teams[order.team][0], self._store.get(order.rows)
+        seat, rows = self._seats[order.team], self._store.get(order.rows)
         try:
             if type(rows) is not Failure:
+                team = seat.team
                 rows = outside.as_if_sent(team, on_host(rows))
                 if order.axis is not None:
                     cuts = team.default_cuts(order.shape[order.axis])
@@ -86,6 +115,10 @@ class Member:
         except Exception as error:  # It may be an accelerator's.
             self._mail.count_failed_copy()
             rows = self._failure(error, "to_device", order.site)
+        if self._is_over(seat, is_cancelled=type(rows) is Failure and rows.kind == "CancelledError"):
+            rows = BROKEN
+        elif type(rows) is Failure:
+            self._notify((pools.FAILED, seat.number, order.position, rows))
         self._store.put(order.output, rows)
 
     def _export(self, order: Export) -> None:
@@ -99,75 +132,147 @@ class Member:
             x = self._failure(error, "to_device", order.site)
         self._store.put(order.output, x)
 
+    def _amend(self, order: Amend) -> None:
+        self._seats[order.team].team.owner.forgive(order.failure)
+        variable = self._store.get(order.handle)
+        if type(variable) is variables.Handle and variable.cell.container in order.containers:
+            variable.cell.end(variables.RESET.format(variable.cell.container))
+
     def _run(self, order: RunOnPool) -> None:
-        (team, post), executor = self._teams[order.team], self._executor
-        known = (_decode_cached if len(order.call) < _CACHED_BYTES else _decode)(order.call, team.options)
-        tally, began = executor.counters.tally("unknown" if known.call is None else known.name), now()
-        is_update = known.call is not None and known.call.op.updates
+        seat, executor = self._seats[order.team], self._executor
+        known, began, post = calls.decode(order.call, seat.team), now(), seat.post
+        if self._mail.has_ended(order.team):
+            return self._skip(known, order)
+        op = None if known.call is None else known.call.op
+        tally = executor.counters.tally("unknown" if op is None else known.name)
         failure, results, self._mail.epoch = None, [], order.epoch
+        operands = [
+            x if scalar else self._store.get(x) for scalar, x in zip(known.scalars, order.operands, strict=True)
+        ]
+        inherited = next((x for x in operands if type(x) is Failure), None)
         try:
-            results = self._perform(team, known, order)
+            results = self._perform(seat, known, order, operands, order.failure or inherited)
         except BaseException as error:  # A kernel's SystemExit is its own failure too.
             failure = self._failure(error, known.name, order.site)
             tally.failed += not isinstance(error, FailedInputError | CancelledError)
-            post.fail(failure)
-        if is_update:
-            failure = self._settle(post, known, order, failure, results.pop() if results else [])
-        elif known.call is not None and known.call.op in promises.PREPARING:
-            try:  # One member's promise will speak for all.
-                failure = post.vote(failure)
-            except Exception as error:
-                failure = failure or self._failure(error, known.name, order.site)
+            if self._is_over(seat, is_cancelled=isinstance(error, CancelledError)):
+                return self._skip(known, order)
+            if not known.alone:
+                post.fail(failure)
+        operands.clear()
+        if op is not None and (op.updates or op in promises.PREPARING):  # One member's promise will speak for all.
+            failure = self._vote(seat, known, order, failure, results.pop() if results and op.updates else [])
+            if self._is_over(seat):
+                return self._skip(known, order)
         post.end_op()
+        if failure is not None and seat.heals and (inherited is None or not order.outputs):
+            self._notify((pools.FAILED, seat.number, order.position, failure))
         tally.ran += failure is None
         for handle, value in zip(order.outputs, [failure] * len(order.outputs) if failure else results, strict=True):
             executor.put(handle, value)
+        if op is not None and op.in_place and order.last_use & 1:  # Whether it wrote in place may differ by task.
+            self._store.put(order.operands[0], failure or results[0])
+        seat.seconds += (now() - began) / 1e9
         if executor.recorder is not None:
             executor.recorder.record("op", known.name, began, order.site)
 
-    def _perform(self, team: Team, known: _Known, order: RunOnPool) -> list[Any]:
-        store, call = self._store, known.call
-        given = list(zip(known.scalars, order.operands, strict=True))
-        operands = [x if scalar else store.get(x) for scalar, x in given]
-        if call is None:
+    def _perform(
+        self, seat: _Seat, known: calls.Known, order: RunOnPool, operands: list[Any], failure: Failure | None
+    ) -> list[Any]:
+        if seat.replay is not None:
+            self._executor.counters.pool_replayed_ops += 1
+            self._faults.during("replay")
+        if known.call is None:
             raise NotFoundError(UNKNOWN_OP.format(known.name))
-        if self._executor.skipping and call.op is not promises.commit:
+        if self._executor.skipping and known.call.op is not promises.commit and order.failure is None:
             raise cancelled()
-        if (failure := next((x for x in operands if type(x) is Failure), None)) is not None:
+        if failure is not None:
             raise FailedInputError(failure)
-        if any(known.scalars):
-            call = call._replace(operands=[x if s else m for (s, x), m in zip(given, call.operands, strict=True)])
-        with contextlib.ExitStack() as stack:
-            if call.op.in_place and order.last_use & 1:
-                stack.enter_context(store.taking(order.operands[0], operands, 0))
-            if call.op.pattern not in _WITHOUT_BLAS or call.op.plugin or call.op.in_place:
-                stack.enter_context(arithmetic.one_blas_thread())
-            job = jobs.Job(team, call, known.plan, operands)
-            results = outside.AS_THEY_ARE.get(known.plan.algorithm, jobs.perform)(job)
-        if SPARE.spent and not call.op.view:
-            SPARE.admit(sum(x.nbytes for x in results if isinstance(x, np.ndarray | Part)) // team.size)
-        return results
+        if self._faults.armed:
+            self._faults.before_op(known.name)
+        return calls.perform(seat.team, known, known.call, order, operands)
 
-    def _settle(
-        self, post: TeamPost, known: _Known, order: RunOnPool, failure: Failure | None, changes: Sequence[Any]
+    def _vote(
+        self, seat: _Seat, known: calls.Known, order: RunOnPool, failure: Failure | None, changes: Sequence[Any]
     ) -> Failure | None:
         """Makes the changes to a variable if every member can make its own."""
-        variable = self._store.get(order.operands[0])
+        variable, is_update = self._store.get(order.operands[0]), not order.outputs
         try:
-            if (failure := post.vote(failure)) is None:
+            if (failure := seat.post.vote(failure)) is None:
                 for change in changes:
                     change()
         except Exception as error:
-            if failure is None:  # The others may have applied it.
+            if failure is None:
                 failure = self._failure(error, known.name, order.site)
-                variable.cell.end(f"{variables.HALF_UPDATED}, because {failure.message}")
-                doubt = "Some of the pool's tasks may have applied the update, so the variable has been destroyed"
-                failure = failure._replace(message=f"{failure.message}. {doubt}")
-        if failure is not None:
-            noted = self._executor.owner.note_lost_update(variable, failure)
+                if is_update:  # The others may have applied it.
+                    variable.cell.end(f"{variables.HALF_UPDATED}, because {failure.message}")
+                    doubt = "Some of the pool's tasks may have applied the update, so the variable has been destroyed"
+                    failure = failure._replace(message=f"{failure.message}. {doubt}")
+        if failure is not None and is_update:
+            noted = seat.team.owner.note_lost_update(variable, failure)
             if type(variable) is Failure:  # As in `Executor._fail`.
                 self._store.put(order.operands[0], noted)
         return failure
+
+    def _is_over(self, seat: _Seat, *, is_cancelled: bool = False, heals: bool = False) -> bool:
+        """Whether the team has ended. It breaks here for a missed letter, or for a cancel of what had once been run."""
+        missed = seat.post.missed if seat.heals or heals else None
+        if (missed is not None or (is_cancelled and seat.replay)) and not self._mail.has_ended(seat.number):
+            self._mail.end([seat.number])
+            self._notify((pools.BROKE, seat.number, missed or 0))
+        return self._mail.has_ended(seat.number)
+
+    def _skip(self, known: calls.Known, order: RunOnPool) -> None:
+        """Leaves no handle with content that the op should have changed."""
+        handles = list(order.outputs)
+        if known.call is not None:
+            handles += [order.operands[index] for index in promises.rewritten(known.call.op, order.last_use)]
+        for handle in handles:
+            self._store.put(handle, BROKEN)
+
+    def _keep(self, order: Keep) -> None:
+        seat, began = self._seats[order.team], time.perf_counter()
+        failure = self._together(seat, lambda: keeping.keep(seat.team, seat.shelf, order))
+        if failure is not BROKEN:
+            seat.shelf.passed = order.keep
+            if failure is not None:
+                self._notify((pools.NO_ROOM, seat.number, order.keep))
+        seat.keeping += time.perf_counter() - began
+
+    def _restore(self, order: Restore) -> None:
+        seat = self._seats[order.team]
+        if (failure := self._together(seat, lambda: keeping.restore(seat.team, seat.shelf, order.items))) is not None:
+            for _, handle in order.items:
+                self._store.put(handle, failure)
+
+    def _together(self, seat: _Seat, work: Callable[[], None]) -> Failure | None:
+        """Runs what moves data for recovery, and gives its failure."""
+        if self._mail.has_ended(seat.number):
+            return BROKEN
+        failure, self._mail.is_for_recovery = None, True
+        try:
+            work()
+        except Exception as error:
+            SPARE.spend_on(error)
+            failure = Failure.of(error, self._store.task.name)
+            if self._is_over(seat, heals=True):
+                return BROKEN
+            seat.post.fail(failure)
+        finally:
+            self._mail.is_for_recovery = False
+        seat.post.end_op()
+        return failure
+
+    def _replay(self, order: Replay) -> None:
+        seat = self._seats[order.team]
+        seat.replay = order if order.items is not None else None
+        seat.shelf.hold_firm(order.items or ())
+        if order.items is None and order.is_recovery and not self._mail.has_ended(order.team):
+            self._executor.counters.pool_recoveries += 1
+            try:
+                self._faults.during("replay")
+            except Error:
+                return  # There is no op to fail.
 
     def _failure(self, error: BaseException, name: str, site: int) -> Failure:
         SPARE.spend_on(error)

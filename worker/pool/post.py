@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from farhand.protos import encoding, wire
-from farhand.protos.errors import FailedInputError, Failure
+from farhand.protos.errors import FailedInputError, Failure, InternalError, TaskLostError
+from farhand.protos.pools import BROKEN
 from farhand.worker.transfers.mail import ABORT, FORGOTTEN, VOTE, Address, Mail
 
 _MAX_UNCONFIRMED = 1024
@@ -22,6 +23,7 @@ class TeamPost:
         self._rounds: Counter[int] = Counter()  # In this op, by peer.
         self._unconfirmed: dict[int, list[int]] = {other: [] for other in self._others}
         self._has_failed = False
+        self.missed: int | None = None  # Once a letter has failed to come: its sender's serial, if this task can tell.
 
     def exchange(self, letters: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
         """As `team.Post` says."""
@@ -60,13 +62,11 @@ class TeamPost:
             self._write(rank, VOTE, votes[self._rank])
         for rank in self._others:
             votes[rank] = self._read(rank, VOTE)
-            if votes[rank] and votes[rank][0].message == FORGOTTEN:
-                raise FailedInputError(votes[rank][0])
         return next((votes[rank][0] for rank in sorted(votes) if votes[rank]), None)
 
     def end_op(self) -> None:
         self._rounds.clear()
-        self._has_failed = False
+        self._has_failed, self.missed = False, None
         self._mail.advance(self._team)
 
     def _address(self, number: int, reader: int) -> Address:
@@ -80,7 +80,15 @@ class TeamPost:
         return self._mail.write(address, self._serials[rank], items)
 
     def _read(self, rank: int, number: int) -> list[Any]:
-        items = self._mail.read(self._address(number, self._rank), self._serials[rank])
+        sender = self._serials[rank]
+        try:
+            items = self._mail.read(self._address(number, self._rank), sender)
+        except (TaskLostError, InternalError):
+            self.missed = sender if self._mail.is_cut_off(sender) else 0
+            raise
+        if items and type(items[0]) is Failure and items[0].message in (FORGOTTEN, BROKEN.message):
+            self.missed = 0
+            raise FailedInputError(items[0])
         pins = self._unconfirmed[rank]
         if not items or type(items[0]) is not Failure or number == VOTE:
             self._mail.discard(pins[:-1])  # It has written this one, so it is done with all before.

@@ -59,6 +59,8 @@ def _changes(team: Team, op: Op, handle: Handle, operands: Sequence[Any], attrs:
     if "key" not in attrs:
         change = functools.partial(variables.CHANGES[op], np, **attrs)
         _try(cell, value, change)
+        if 0 in cell.shape:
+            return []
         return writes.to_window(team, writes.writable(team, cell.box), Window.whole(cell.shape), value, change)
     _try(cell, value, writes.assign)
     if arrays:

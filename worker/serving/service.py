@@ -25,6 +25,7 @@ from farhand.worker.serving.stream import SessionStream
 from farhand.worker.sessions import leases
 from farhand.worker.sessions.leases import Verdict
 from farhand.worker.sessions.session import Session, Writer
+from farhand.worker.storage.memory import total_bytes
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.storage.task import Task
 from farhand.worker.storage.variables import usage
@@ -233,4 +234,6 @@ class Service:
             for counted in (self._past, *(session.counters for session in sessions)):
                 counters.add(counted)
         held = usage(self._task, (value for session in sessions for value in session.store.contents()))
-        return Figures(counters, *held, len(sessions), sum(session.backlog for session in sessions), self._reconnects)
+        backlog = sum(session.backlog for session in sessions)
+        copies = total_bytes(array for reserve in tuple(self._task.memory.reserves) for array in reserve.arrays())
+        return Figures(counters, *held, len(sessions), backlog, self._reconnects, copies)

@@ -81,7 +81,8 @@ class Runner:
         self.arrivals = Arrivals(task.memory, self.pulls, outside.stirred)
         self.room = Room(executor, self.arrivals, self._report_pins, self._land_ended)
         self.mail = Mail(executor, self.pulls, dialer.failure_timeout, outside.offered, self._held_up_by)
-        self.done = 0
+        self.done = self.sheddings = 0
+        self._endings = contextlib.ExitStack()
         self._received = self._used = 0  # As in a report.
         self._task, self._outside = task, outside
         self._queries: dict[str, Callable[..., Any]] = {
@@ -185,6 +186,7 @@ class Runner:
             self.breach(error)
         finally:
             self.executor.clear()
+            self._endings.close()
             self.arrivals.close()
             self.inbox.close()
             self.mail.close()
@@ -381,7 +383,15 @@ class Runner:
     def _join_first_pool(self, order: JoinPool) -> None:
         from farhand.worker.pool.member import Member  # A worker that serves no pool never loads it.
 
-        Member(self.executor, self.mail).join(order)
+        member = Member(self.executor, self.mail, functools.partial(self._answer, wire.NOTICE), self._note_shedding)
+        self._queries |= member.queries
+        self._endings.callback(member.close)
+        member.join(order)
+
+    def _note_shedding(self) -> None:
+        """For any thread."""
+        self.sheddings += 1
+        self._outside.stirred()
 
     def _compile(self, part: Compile) -> None:
         self.store.put(part.handle, SPARE.cover(Program, part.code, self.executor))

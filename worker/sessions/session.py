@@ -153,10 +153,10 @@ class Session:
         if arrivals.due or progress.moving or progress.late:
             progress.moving[:], progress.late[:] = arrivals.moving()
         arrivals.uploads.acknowledge(progress)
-        progress.failed_copies = self.runner.pulls.failed_copies
+        progress.failed_copies, progress.sheddings = self.runner.pulls.failed_copies, self.runner.sheddings
         if taken is None:
             return progress.SerializeToString(), True
-        report = Report(number=taken[0], failed_copies=progress.failed_copies)
+        report = Report(number=taken[0], failed_copies=progress.failed_copies, sheddings=progress.sheddings)
         if self._answers.all_taken:
             report.MergeFrom(progress)
         return SPARE.cover(wire.frame, taken[1], report), self._answers.all_taken
@@ -248,6 +248,7 @@ class Session:
         peers = {peer.serial: peer for peer in command.peers.peers}
         self._serial = next((peer.serial for peer in peers.values() if peer.session == self.key), 0)
         self.runner.pulls.set_peers(peers)
+        self.runner.mail.end(command.peers.ended_teams)
         self.runner.reconsider()
         for serial in [serial for serial in self._routes if serial not in peers or peers[serial].gone]:
             self._routes.pop(serial).close()

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,13 @@ def sealed_alone(box: list[Any]) -> bool:
     return bool(shared and sys.getrefcount(array.base) == _ALONE)
 
 
+def _available(otherwise: int) -> int:
+    """The bytes that Linux could hand out without swapping."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/meminfo", "rb", buffering=0) as figures:
+        return int(figures.read(256).partition(b"MemAvailable:")[2].split()[0]) * wire.KIB
+    return otherwise
+
+
 class _Buffer(weakref.ref[NDArray[Any]]):
     __slots__ = ("key", "nbytes")
     key: int
@@ -74,6 +81,16 @@ class _Buffer(weakref.ref[NDArray[Any]]):
 
 
 Waiter = Callable[[Callable[[], int]], None]  # It is given a function that says how many bytes are lacking.
+
+
+class Reserve(Protocol):
+    """Arrays that are held in case of a loss, and that give way to any other use of the memory."""
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """Its second copies."""
+
+    def shed(self) -> bool:
+        """Drops what it can, on any thread. Returns whether there was anything."""
 
 
 class _Patience(threading.local):
@@ -91,6 +108,7 @@ class Memory:
         self._buffers: dict[int, _Buffer] = {}
         self._freed: deque[_Buffer] = deque()  # Finalizers run at any allocation, so they only append here.
         self._patience = _Patience()
+        self.reserves: set[Reserve] = set()
 
     @property
     def used(self) -> int:
@@ -101,6 +119,19 @@ class Memory:
     def shortfall(self, nbytes: int) -> int:
         """How much would have to go for an allocation to fit the limit."""
         return 0 if self.limit is None else max(0, self.used + nbytes - self.limit)
+
+    @property
+    def room(self) -> int:
+        """What can still be allocated: up to the limit, or else up to nine tenths of the machine."""
+        if self.limit is not None:
+            return self.limit - self.used
+        return min(_available(self._machine), self._machine - self.used) - self._machine // 10
+
+    def shed_for(self, nbytes: int) -> bool:
+        """Drops the reserves if an allocation would not fit beside them. Returns whether it dropped any."""
+        if not self.reserves or (self.limit is None and nbytes < wire.MIB) or max(nbytes, MIN_ARRAY_BYTES) <= self.room:
+            return False
+        return sum([reserve.shed() for reserve in tuple(self.reserves)]) > 0
 
     @contextlib.contextmanager
     def waiting_with(self, waiter: Waiter | None) -> Iterator[None]:
@@ -122,6 +153,7 @@ class Memory:
             raise ResourceExhaustedError(
                 f"it needs {nbytes:,} bytes, and the machine or container has {self._machine:,}"
             )
+        self.shed_for(nbytes)
         if self.limit is not None:
             if self._used + nbytes > self.limit:
                 self.await_room(functools.partial(self.shortfall, nbytes))
@@ -142,6 +174,7 @@ class Memory:
             return array  # Mapped from a file, so the kernel can take the pages back.
         nbytes = max(buffer.nbytes, MIN_ARRAY_BYTES)
         if self.limit is not None and self._used + nbytes > self.limit and not self._counts(buffer):
+            self.shed_for(nbytes)
             self.await_room(functools.partial(self.shortfall, nbytes))
         with self._lock:
             if not self._counts(buffer):

@@ -29,8 +29,8 @@ _VOTE: Result = VOTE_SHAPE, np.dtype(bool)
 class Promise:
     """An update that is known to fit. `change` is None once it has been committed."""
 
-    def __init__(self, change: Change) -> None:
-        self.change: Change | None = change
+    def __init__(self, change: Change | None) -> None:
+        self.change = change
 
 
 def _prepare(op: Op, owner: TaskContext, handle: Handle, /, *operands: Any, **attrs: Any) -> Promise:
@@ -113,3 +113,10 @@ agree = _on_variable("agree", _agree, _VOTE)
 vote = _on_variable("vote", _vote, _VOTE)
 """`agree`, for other devices to act on. From here to the commits, a cancel spares the copies that bring their votes."""
 commit = define("commit", _commit, lambda *operands: [], updates=True, pattern="variable")
+
+
+def rewritten(op: Op, last_use: int) -> tuple[int, ...]:
+    """The indices of the operands whose handles stand for something else once the op has run."""
+    if op is commit:
+        return 0, -1
+    return (0,) if op.updates or op is variables.destroy or (op.in_place and last_use & 1) else ()

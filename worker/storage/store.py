@@ -146,7 +146,7 @@ class Store:
 
     def writable(self, box: list[Any]) -> Any:
         """`box[0]` if nobody else holds it, else a copy. It never waits, since a variable's lock may be held."""
-        if held_alone(box):
+        if held_alone(box) or (self.memory.shed_for(box[0].nbytes) and held_alone(box)):
             return box[0]
         if self.memory.limit is None and box[0].nbytes < wire.LARGE_BYTES:
             return box[0].copy("K")  # As in `Memory.track`, counting would take longer than the copy.

@@ -25,6 +25,7 @@ from farhand.worker.storage.task import Task
 
 _KEPT_FAILURES = 16  # Per variable and context. Repeats of one failure count once.
 HALF_UPDATED = "was left half updated"
+RESET = "was destroyed by a reset of container {!r}"
 CHANGES: dict[Op, Callable[..., Any]] = {}  # Every update, with its function.
 _WRITE = Op("write", None, lambda target, *operands, **attrs: (target.shape, target.dtype), in_place=True)
 
@@ -109,8 +110,8 @@ class Cell:
 class TaskContext:
     """One context's side of a task. Stateful kernels get it in place of a namespace."""
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.store = task, Store(task)
+    def __init__(self, task: Task, store: Store | None = None) -> None:
+        self.task, self.store = task, store or Store(task)
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.unseen: dict[object, list[Failure]] = {}  # By the cell's key, or None for variables that were never made.
         self.in_doubt: weakref.WeakSet[Any] = weakref.WeakSet()  # Promises that have been voted for, and not committed.
@@ -138,7 +139,7 @@ class TaskContext:
         with self.task.shared_lock:
             for cell in [*self.task.shared.values(), *self.cells]:
                 if cell.container in containers:
-                    self.destroy(cell, f"was destroyed by a reset of container {cell.container!r}")
+                    self.destroy(cell, RESET.format(cell.container))
 
     def destroy(self, cell: Cell, why: str) -> None:
         with self.task.shared_lock:

@@ -15,7 +15,7 @@ import queue
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from farhand.cluster.transport.interface import Delivery
 from farhand.protos import encoding, wire
 from farhand.protos.encoding import Item
 from farhand.protos.errors import Failure, UnavailableError
+from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import Executor, cancelled
 from farhand.worker.transfers.pulls import Pulls
 
@@ -52,7 +53,7 @@ class Address(NamedTuple):
 
 
 class Mail:
-    """One session's. The event loop calls `deliver`, `answer` and `reconsider`, and the session's thread the rest."""
+    """One session's. The event loop calls `deliver`, `answer`, `end` and `reconsider`. Its thread calls the rest."""
 
     def __init__(
         self,
@@ -73,13 +74,15 @@ class Mail:
         self._silent: set[int] = set()  # Senders whose last push did not come. Their letters are pulled at once.
         self._waiting = False
         self._cut_off: dict[tuple[int, int], tuple[int, str]] = {}  # By team and sender: the op's `epoch`, and why.
+        self._ended: set[int] = set()  # Teams.
         self.epoch = 0  # The running op's.
+        self.is_for_recovery = False  # Whether its bytes are counted as that.
 
     def deliver(self, sender: int, pin: int, body: memoryview, transport: str) -> None:
         address = Address.of(pin)
         with self._lock:
             self._silent.discard(sender)
-            if not self._is_past(address):
+            if not self._is_past(address) and address.team not in self._ended:
                 self._received.setdefault(address[:2], {})[sender, address.round] = body, transport
         self.reconsider()
 
@@ -89,6 +92,8 @@ class Mail:
         with self._lock:
             if (letter := self._written.get(pin)) is not None:
                 return encoding.unpack_bundle(letter) if isinstance(letter, bytes) else letter
+            if address.team in self._ended:
+                return [BROKEN]
             if (failure := self._failures.get(address[:2])) is None and self._is_past(address):
                 failure = Failure("UnavailableError", FORGOTTEN, self._executor.owner.task.name)
             return None if failure is None or (address.round == VOTE and not self._is_past(address)) else [failure]
@@ -96,6 +101,24 @@ class Mail:
     def reconsider(self) -> None:
         if self._waiting:
             self._bell.put(None)
+
+    def end(self, teams: Iterable[int]) -> None:
+        """Ends the waits for these teams' letters, here and on the peers that pull them."""
+        with self._lock:
+            if fresh := set(teams) - self._ended:
+                self._ended |= fresh
+                self._received = {key: letters for key, letters in self._received.items() if key[0] not in fresh}
+                self._written = {pin: x for pin, x in self._written.items() if Address.of(pin).team not in fresh}
+
+    def has_ended(self, team: int) -> bool:
+        return team in self._ended
+
+    def is_cut_off(self, sender: int) -> bool:
+        """After a failed read: whether the client still takes that sender to be there."""
+        return self._pulls.obstacle(sender) is None
+
+    def reaches(self, sender: int) -> bool:
+        return self._pulls.reaches(sender)
 
     def close(self) -> None:
         with self._lock:
@@ -123,9 +146,10 @@ class Mail:
         """Returns whether the letter is large. Its arrays must then stay as they are until it is discarded."""
         nbytes = encoding.nbytes(items)
         body = encoding.pack_bundle(items) if nbytes <= wire.INLINE_BYTES else b""
-        if keep:
-            with self._lock:
+        with self._lock:
+            if keep and address.team not in self._ended:
                 self._written[address.pin] = body or list(items)
+        nbytes *= not self.is_for_recovery
         self._executor.counters.bytes_sent += nbytes
         self._push(address.pin, receiver, body, nbytes if body else 0)
         return not body
@@ -145,12 +169,18 @@ class Mail:
         else:
             delivery = self._delivery(address, sender, pushed)
         nbytes = encoding.nbytes(delivery.items)
-        counters.bytes_received += nbytes
-        counters.received_by[delivery.transport] += nbytes - delivery[2]
+        if self.is_for_recovery:
+            counters.pool_copied_bytes += nbytes
+        else:
+            counters.bytes_received += nbytes
+            counters.received_by[delivery.transport] += nbytes - delivery[2]
         return [memory.track(item) for item in delivery.items] if nbytes >= wire.LARGE_BYTES else delivery.items
 
     def _is_past(self, address: Address) -> bool:
         return (address.step - self._steps[address.team]) % _STEPS >= _STEPS // 2
+
+    def _is_unwanted(self, address: Address) -> bool:
+        return self._executor.stopped or address.team in self._ended
 
     def _await_push(self, address: Address, sender: int, seconds: float) -> tuple[memoryview, str] | None:
         deadline, self._waiting = time.monotonic() + seconds, True
@@ -163,7 +193,7 @@ class Mail:
                     if address.round != VOTE and (pushed := letters.get((sender, ABORT))) is not None:
                         return pushed
                     remaining = 0 if sender in self._silent else deadline - time.monotonic()
-                if (error := cancelled() if self._executor.stopped else self._pulls.obstacle(sender)) is not None:
+                if (error := cancelled() if self._is_unwanted(address) else self._pulls.obstacle(sender)) is not None:
                     raise error
                 if remaining <= 0:
                     return None
@@ -175,7 +205,7 @@ class Mail:
     def _delivery(self, address: Address, sender: int, pushed: tuple[memoryview, str] | None) -> Delivery:
         if pushed is not None and pushed[0]:
             return Delivery(encoding.unpack_bundle(pushed[0]), pushed[1])
-        executor, pulls = self._executor, self._pulls
+        pulls = self._pulls
         # Ops issued before the client heard that this sender is cut off fail together, not one timeout each.
         epoch, reason = self._cut_off.get((address.team, sender), (-1, ""))
         if self.epoch <= epoch and (peer := pulls.peers.get(sender)) is not None:
@@ -184,7 +214,8 @@ class Mail:
             if pushed is None and (sender, address.round) not in self._received.get(address[:2], ()):
                 self._silent.add(sender)
         try:
-            return pulls.pull(sender, address.pin, math.inf, executor.store.memory.allocate, lambda: executor.stopped)
+            allocate = self._executor.store.memory.allocate
+            return pulls.pull(sender, address.pin, math.inf, allocate, lambda: self._is_unwanted(address))
         except UnavailableError as error:
             if pulls.obstacle(sender) is None:
                 self._cut_off[address.team, sender] = self.epoch, str(error)

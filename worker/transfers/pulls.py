@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
+
+import grpc
 
 from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.interface import Delivery, Endpoint
@@ -82,6 +85,13 @@ class Pulls:
             with self._lock:
                 del self._busy[route]
                 self._idle.setdefault(sender, []).append(route)
+
+    def reaches(self, serial: int) -> bool:
+        """Asks that peer now, and does not wait long."""
+        if (peer := self.peers.get(serial)) is not None:
+            with contextlib.suppress(grpc.RpcError):
+                return self._dialer.hello(peer.address, min(1.0, self._dialer.failure_timeout / 4)).task == peer.task
+        return False
 
     def route_to(self, peer: Peer) -> Route:
         return Route(self._dialer, Endpoint(peer.task, peer.address, peer.session, peer.local_socket))

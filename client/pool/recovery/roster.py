@@ -1,0 +1,63 @@
+"""Which tasks a pool can use, and which of them hold whose second copies. Tasks go by their sessions' serials."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Status(enum.Enum):
+    UP = enum.auto()
+    SILENT = enum.auto()  # It may come back with all that it held.
+    DEAD = enum.auto()
+
+
+class Task(NamedTuple):
+    status: Status
+    host: str = ""
+    memory_limit: int | None = None
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.tasks: Mapping[int, Task] = {}  # In the cluster's order.
+        self.rifts: dict[tuple[int, int], None] = {}  # The first could not reach the second.
+        self.veterans: Sequence[int] = ()  # The last team that got to work.
+        self.chosen: tuple[int, ...] = ()
+
+    def status(self, serial: int) -> Status:
+        return self.tasks[serial].status if serial in self.tasks else Status.DEAD
+
+    def choose(self) -> None:
+        """Those that are up, less the fewest that it takes to leave no rift. The first task stays first."""
+        self.rifts = {pair: None for pair in self.rifts if Status.DEAD not in map(self.status, pair)}
+        chosen = [serial for serial, task in self.tasks.items() if task.status is Status.UP]
+        while rifts := [pair for pair in self.rifts if pair[0] in chosen and pair[1] in chosen]:
+            chosen.remove(_most_to_blame(rifts, self.veterans))
+        self.chosen = tuple(sorted(chosen, key=lambda serial: serial not in self.veterans[:1]))
+
+    def holders(self, members: Sequence[int], copies: int) -> Sequence[Sequence[int]]:
+        return holders(tuple([self.tasks[serial].host for serial in members]), copies)
+
+
+def _most_to_blame(rifts: Sequence[tuple[int, int]], veterans: Collection[int]) -> int:
+    counts = Counter([serial for pair in set(map(frozenset, rifts)) for serial in pair])
+    accused = Counter([pair[1] for pair in rifts])
+    return max(counts, key=lambda serial: (counts[serial], serial not in veterans, accused[serial], serial))
+
+
+@functools.lru_cache(maxsize=16)
+def holders(hosts: tuple[str, ...], copies: int) -> Sequence[Sequence[int]]:
+    """For each rank, those that get its rows: on other hosts as far as there are any, and evenly among them."""
+    size, load = len(hosts), Counter[int]()
+    found: list[list[int]] = [[] for _ in hosts]
+    for _ in range(min(copies, size - 1)):
+        for rank, own in enumerate(found):
+            used = {hosts[other] for other in (rank, *own)}
+            others = [other for offset in range(1, size) if (other := (rank + offset) % size) not in own]
+            own.append(min([(hosts[other] in used, load[other], at, other) for at, other in enumerate(others)])[-1])
+            load[own[-1]] += 1
+    return found

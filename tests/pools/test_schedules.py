@@ -1,0 +1,48 @@
+"""The recovery state machine, without processes. `make soak` tries 100,000 schedules."""
+
+import pytest
+from schedules.run import World
+
+from farhand.client.pool.recovery import rebuild
+from farhand.client.pool.recovery.machine import Machine
+from farhand.client.pool.recovery.roster import holders
+
+
+def play(seeds):
+    worlds = list(map(World, seeds))
+    for world in worlds:
+        world.play()
+    return sum(world.recoveries for world in worlds)
+
+
+def test_every_order_of_events_gives_the_right_values(effort):
+    assert play(range(500 * effort)) > 500
+
+
+def test_a_replay_that_leaves_out_an_update_is_caught(monkeypatch):
+    in_order = rebuild._in_order
+    monkeypatch.setattr(
+        rebuild,
+        "_in_order",
+        lambda kept, steps: in_order(kept, [x for x in steps if not x.work or not x.work.is_update]),
+    )
+    with pytest.raises(AssertionError, match="wrong value"):
+        play(range(500))
+
+
+def test_a_replay_that_forgets_a_failure_is_caught(monkeypatch):
+    monkeypatch.setattr(Machine, "hear_failure", lambda *arguments: None)
+    with pytest.raises(AssertionError, match=r"had been seen|a failure turned into a value"):
+        play(range(2000))
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abab", "aaab", "aabbcc", "abc", "aaaa", "ab"])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_second_copies_go_to_other_hosts_where_there_are_any(hosts, copies):
+    found = holders(tuple(hosts), copies)
+    for rank, ranks in enumerate(found):
+        assert len({rank, *ranks}) == min(copies + 1, len(hosts))
+        assert len({hosts[other] for other in (rank, *ranks)}) == min(copies + 1, len(set(hosts)))
+    if hosts != "aaab":
+        loads = [sum(rank in ranks for ranks in found) for rank in range(len(hosts))]
+        assert max(loads) - min(loads) <= 2 * (copies - 1)

@@ -1,0 +1,84 @@
+"""Runs one `RunOnPool` on a member's values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farhand.ops import sharding
+from farhand.ops.base import REGISTRY, Meta, meta
+from farhand.ops.layouts import Options
+from farhand.protos import encoding, wire
+from farhand.protos.instructions import RunOnPool
+from farhand.worker.execution.executor import settle
+from farhand.worker.pool import algorithms, arithmetic, jobs, outside, state  # noqa: F401 - they register
+from farhand.worker.pool.part import Part
+from farhand.worker.pool.team import Team
+from farhand.worker.storage.spare import SPARE
+
+_WITHOUT_BLAS = frozenset({"elementwise", "view", "reshape", "write", "variable", "random", "create", "join"})
+_CACHED_BYTES = 4 * wire.KIB  # Longer calls are decoded each time.
+
+
+class Known(NamedTuple):
+    """A call as the client has described it. `call` has None where an operand is a scalar or has no shape."""
+
+    name: str
+    scalars: Sequence[bool]
+    call: sharding.Call | None  # None if this worker lacks the op.
+    plan: sharding.Plan
+    alone: bool
+
+
+def decode(data: bytes, team: Team) -> Known:
+    return (_decode_cached if len(data) < _CACHED_BYTES else _decode)(data, team.options, team.alike)
+
+
+def _decode(data: bytes, options: Options, alike: bool) -> Known:
+    name, attrs, scalars, operands, axes, results, fields = encoding.unpack(data)
+    op, plan = REGISTRY.get(name), sharding.Plan(*fields)
+    if op is None:
+        return Known(name, scalars, None, plan, False)
+    metas = list(map(_meta, operands))
+    call = sharding.Call(op, metas, axes, encoding.unpack(attrs), list(map(_meta, results)), options)
+    return Known(op.label, scalars, call, plan, sharding.runs_alone(op, plan, alike))
+
+
+_decode_cached = functools.lru_cache(maxsize=1024)(_decode)
+
+
+def _meta(described: Sequence[Any] | None) -> Meta | None:
+    return None if described is None else meta(*described)
+
+
+def perform(team: Team, known: Known, call: sharding.Call, order: RunOnPool, operands: list[Any]) -> list[Any]:
+    """The results or, for an update, a list of the changes that are left to make."""
+    if known.alone:
+        results = _alone(team, call, operands)
+    else:
+        if any(known.scalars):
+            given = zip(known.scalars, order.operands, call.operands, strict=True)
+            call = call._replace(operands=[x if scalar else described for scalar, x, described in given])
+        with contextlib.ExitStack() as stack:
+            if call.op.in_place and order.last_use & 1:
+                stack.enter_context(team.store.taking(order.operands[0], operands, 0))
+            if call.op.pattern not in _WITHOUT_BLAS or call.op.plugin or call.op.in_place:
+                stack.enter_context(arithmetic.one_blas_thread())
+            job = jobs.Job(team, call, known.plan, operands)
+            results = outside.AS_THEY_ARE.get(known.plan.algorithm, jobs.perform)(job)
+    if SPARE.spent and not call.op.view and not (known.alone and call.op.stateful):
+        shared_by = 1 if known.alone else team.size
+        SPARE.admit(sum(x.nbytes for x in results if isinstance(x, np.ndarray | Part)) // shared_by)
+    return results
+
+
+def _alone(team: Team, call: sharding.Call, operands: list[Any]) -> list[Any]:
+    op = call.op
+    if not (op.view or op.stateful):
+        team.store.reserve(sum([result.nbytes for result in call.results if result is not None]))
+    found = op.compute(team.owner if op.stateful else np, *operands, **call.attrs)
+    return [team.memory.track(settle(x)) for x in (found if isinstance(found, tuple | list) else [found])]

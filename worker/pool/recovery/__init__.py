@@ -1,0 +1,1 @@
+"""Second copies of a pool's values, and bringing them back."""
