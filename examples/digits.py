@@ -1,6 +1,7 @@
-"""Trains a 64-64-10 network on scikit-learn's digits, on a pool of two workers.
+"""Trains a 64-64-10 network on scikit-learn's digits with Adam, on a pool that loses a worker on the way.
 
-The images are split and the weights are whole on each worker, so a step exchanges only sums of gradients.
+The images are split and the weights are whole on each worker, so a step exchanges only sums of gradients. There is no
+strategy, coordinator or checkpoint: the pool rebuilds what the worker held.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ from sklearn.model_selection import train_test_split
 
 import farhand as fh
 
-STEPS, RATE, MOMENTUM = 60, 0.3, 0.9
+STEPS, RATE = 60, 0.015
 
 
 def load():
@@ -29,12 +30,10 @@ def predict(weights, images):
 
 
 @fh.function
-def step(weights, velocities, images, labels):
+def step(weights, optimizer, images, labels):
     with fh.GradientTape() as tape:
         loss = fh.mean(fh.nn.sparse_softmax_cross_entropy(predict(weights, images), labels))
-    for weight, velocity, gradient in zip(weights, velocities, tape.gradient(loss, weights), strict=True):
-        velocity.assign(MOMENTUM * velocity + gradient)
-        weight.assign_sub(RATE * velocity)
+    optimizer.apply(tape.gradient(loss, weights))
     return loss
 
 
@@ -42,21 +41,33 @@ def accuracy(weights, images, labels):
     return float(fh.mean(fh.argmax(predict(weights, images), axis=1) == labels))
 
 
-def train(device):
-    """Returns the accuracy on the images that were held out."""
+def train(device, halfway=lambda: None):
+    """Returns the accuracy on the images that were held out, and the weights."""
     images, test_images, labels, test_labels = (fh.asarray(array, device=device) for array in load())
     weights = new_weights(device)
-    velocities = [fh.Variable(fh.zeros_like(weight), device=device) for weight in weights]
+    optimizer = fh.optim.Adam(weights, RATE)
     for number in range(1, STEPS + 1):
-        loss = step(weights, velocities, images, labels)
+        loss = step(weights, optimizer, images, labels)
         if number % 10 == 0:
             print(f"step {number:2}  loss {loss:.3f}")
-    return accuracy(weights, test_images, test_labels)
+        if number == STEPS // 2:
+            halfway()
+    return accuracy(weights, test_images, test_labels), [weight.numpy() for weight in weights]
+
+
+def kill(cluster, task):
+    print(f"killing {task}")
+    cluster.kill(task)
 
 
 if __name__ == "__main__":
-    with fh.LocalCluster({"worker": 2}) as cluster, fh.connect(cluster) as ctx:
-        pool = ctx.pool(blocks=8, split_bytes=64 << 10)  # By default, a data set this small would be kept whole.
-        result = train(pool)
-        print(f"test accuracy {result:.1%}, with {sum(pool.stats().gathers.values())} gathers")
+    with fh.LocalCluster({"worker": 3}) as cluster, fh.connect(cluster) as ctx:
+        pool = ctx.pool(blocks=6, split_bytes=64 << 10)  # By default, a data set this small would be kept whole.
+        result, weights = train(pool, halfway=lambda: kill(cluster, "/job:worker/task:1"))
+        stats = pool.stats()
+        print(f"test accuracy {result:.1%}, with {stats.ops_replayed} ops replayed\n\nagain, undisturbed")
+        _, undisturbed = train(pool)
     assert result >= 0.97
+    assert stats.recoveries == 1
+    assert [weight.tobytes() for weight in weights] == [weight.tobytes() for weight in undisturbed]
+    print("both runs' weights have the same bits")

@@ -36,9 +36,9 @@ def test_a_tensor_and_its_gradient_go_from_numpy_on_one_task_to_torch_on_another
 def test_the_digits_example_trains(ctx):
     train = runpy.run_path(str(ROOT / "examples" / "digits.py"))["train"]
     with fh.device(TORCH_1):  # The variables and the data are on the other device.
-        accuracy = train(TORCH_0)
+        accuracy, _ = train(TORCH_0)
     assert accuracy > 0.95
-    assert accuracy == pytest.approx(train(cpu(TASK_0)), abs=0.006)  # Two images.
+    assert accuracy == pytest.approx(train(cpu(TASK_0))[0], abs=0.006)  # Two images.
 
 
 def test_the_pool_follows_the_threads_option(ctx):
