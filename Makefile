@@ -15,7 +15,7 @@ SUBPACKAGES := client cluster ops protos worker
 .PHONY: help demo test test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
 
 help:
-	@echo "make demo          fit a model on a local cluster that loses a worker (ARGS=table.csv for your data)"
+	@echo "make demo          run NumPy code on a pool that loses a worker, and check the bits (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make test-newest   run a quick subset of the tests on Python $(NEWEST), from the PATH or else through micromamba"

@@ -16,7 +16,7 @@ from typing import NoReturn
 from farhand.cluster.launch.system import require_unix
 
 _COMMANDS = {
-    "demo": "Run a short real job on a local cluster that loses a worker on the way.",
+    "demo": "Run NumPy code on a local pool that loses a worker, and check that no bit changes.",
     "keygen": "Make a cluster's TLS credentials.",
     "status": "Show the state of each task of a cluster.",
     "up": "Run a local cluster in the foreground and write its cluster file.",

@@ -1,16 +1,16 @@
-"""`farhand demo`: least squares on rows sharded over two workers, one of which is killed on the way.
-
-Each step, every worker reduces the next batch of its rows to a small triangle by QR, and the ps task folds those into
-one triangle that stands for all the rows seen so far. Unlike the normal equations or gradient descent, this needs no
-tuning and loses no accuracy on badly scaled columns, and the last step's weights are the exact fit.
-"""
+"""`farhand demo`: plain NumPy code on a pool, a worker killed on the way, and the same bits as an undisturbed run."""
 
 from __future__ import annotations
 
 import argparse
-import math
+import contextlib
+import itertools
+import logging
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,25 @@ from numpy.typing import NDArray
 import farhand as fh
 from farhand._cli.cells import DECIMALS
 from farhand._cli.table import Table, read_table
-from farhand.protos.errors import TaskLostError
 
-_PS = "/job:ps/task:0"
-_WORKERS = ("/job:worker/task:0", "/job:worker/task:1")
+_WORKERS = 3
 _STEPS = 10
 _WEIGHTS_SHOWN = 20
+
+
+def _fit(rows: Any, steps: int) -> Iterator[tuple[int, Any, Any]]:
+    """Least squares in plain NumPy, with no recovery code. Yields the rows seen, the weights and the overall error.
+
+    Each step folds the next batch, by QR, into one triangle that stands for all the rows so far. Unlike the normal
+    equations or gradient descent, this needs no tuning and loses no accuracy on badly scaled columns.
+    """
+    triangle = rows[:0]
+    for start, stop in itertools.pairwise(len(rows) * step // steps for step in range(steps + 1)):
+        triangle = np.linalg.qr(np.concatenate([triangle, rows[start:stop]])).R
+        # The triangle has the rows' singular values. With NumPy's cut-off for those, collinear columns get its answer.
+        cutoff = np.finfo(float).eps * max(stop, rows.shape[1] - 1)
+        weights = np.linalg.lstsq(triangle[:, :-1], triangle[:, -1], rcond=float(cutoff))[0]
+        yield stop, weights, np.sqrt(np.mean((rows[:, :-1] @ weights - rows[:, -1]) ** 2))
 
 
 def _say(text: str = "") -> None:
@@ -51,8 +64,13 @@ def run(args: argparse.Namespace) -> int:
     _say(f"Target: {target}. Features: {len(features)}, and an intercept. Rows: {len(table.values)}.")
     rows = np.column_stack([np.ones(len(table.values)), table.values])
 
-    weights = _fit_through_a_failure(rows)
+    undisturbed, disturbed = _fit_twice(rows)
+    if disturbed.tobytes() != undisturbed.tobytes():
+        print("farhand: the run that lost a worker differs from the undisturbed one. That is a bug", file=sys.stderr)
+        return 1
+    _say("\nEvery step's weights and error have the same bits as in the undisturbed run.")
 
+    weights = disturbed[-1, :-1]
     names = ["intercept", *features][:_WEIGHTS_SHOWN]
     _say("\nWeights:")
     for name, weight in zip(names, weights, strict=False):
@@ -81,73 +99,44 @@ def _example() -> tuple[str, Table]:
     return source, Table([*diabetes.feature_names, "progression"], np.column_stack([diabetes.data, diabetes.target]))
 
 
-def _fit_through_a_failure(rows: NDArray[np.float64]) -> NDArray[np.float64]:
-    shards = dict(zip(_WORKERS, np.array_split(rows, len(_WORKERS)), strict=True))
-    steps = min(_STEPS, *map(len, shards.values()))
-    with fh.LocalCluster({"ps": 1, "worker": len(_WORKERS)}) as cluster, fh.connect(cluster) as ctx:
-        job = _Job(columns=rows.shape[1], steps=steps)
-
-        def upload(task: str) -> None:
-            job.shards[task] = fh.asarray(shards[task], device=task)
-            _say(f"{task} (pid {cluster.pid(task)}) gets {len(shards[task])} rows")
-
-        _say(f"\n{_PS} (pid {cluster.pid(_PS)}) holds the weights")
-        for task in _WORKERS:
-            upload(task)
-        _say()
-
-        for step in range(steps):
-            if step == steps // 2:
-                _say(f"\nKilling {_WORKERS[-1]} (pid {cluster.pid(_WORKERS[-1])})")
-                cluster.kill(_WORKERS[-1])
-            try:
-                error = job.step(step)
-            except TaskLostError as loss:
-                _say(f"{type(loss).__name__}: {loss}")
-                for task in _WORKERS:
-                    if not ctx.is_alive(task):
-                        _say(f"Replacing {task}; the other tasks keep their data")
-                        cluster.replace(task)
-                        upload(task)
-                _say()
-                error = job.step(step)
-            seen = f"{job.rows_seen:>{len(str(len(rows)))}}"
-            _say(f"step {step + 1:>2}/{steps}  fitted to {seen} rows  RMS error on all rows {error:.6g}")
-        return np.asarray(job.weights.numpy())
+def _fit_twice(rows: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each step's weights and error, as one row: of an undisturbed run, and of one that loses a worker."""
+    with fh.LocalCluster({"worker": _WORKERS}) as cluster, fh.connect(cluster) as ctx, _warnings_said():
+        pool = ctx.pool(gather_bytes=4 * rows.nbytes)  # A batch that is wider than tall is factored in one place.
+        _say(f"\nFirst run, undisturbed: NumPy code on a pool of {_WORKERS} workers")
+        undisturbed = _run(rows, pool, cluster, victim=None)
+        _say("\nSecond run: the same code, and a worker is killed on the way")
+        disturbed = _run(rows, pool, cluster, victim=pool.tasks[1])
+        stats = pool.stats()
+        _say(f"Recoveries: {stats.recoveries}. Ops replayed: {stats.ops_replayed}. Workers left: {len(pool.tasks)}.")
+    return undisturbed, disturbed
 
 
-class _Job:
-    """The fit's remote state. Only `shards` is on the workers, so an upload is all that a new worker needs."""
+def _run(rows: NDArray[np.float64], pool: fh.Pool, cluster: fh.LocalCluster, victim: str | None) -> NDArray[np.float64]:
+    table = fh.resplit(fh.asarray(rows, device=pool), 0)  # A small table would otherwise be whole on every worker.
+    shares: Counter[str] = Counter()
+    for task, start, stop in table.debug_info().blocks:
+        shares[task] += stop - start
+    for task, share in shares.items():
+        _say(f"{task} (pid {cluster.pid(task)}) holds {share} rows")
 
-    def __init__(self, columns: int, steps: int) -> None:
-        self.shards: dict[str, fh.Tensor] = {}
-        self.weights = fh.Variable(np.zeros(columns - 1), device=_PS)
-        self.rows_seen = 0
-        self._triangle = fh.zeros((1, columns), dtype=np.float64, device=_PS)
-        self._steps = steps
+    steps, results = min(_STEPS, len(rows)), []
+    for step, (seen, weights, error) in enumerate(_fit(table, steps), 1):
+        results.append(np.append(weights.numpy(), error.item()))
+        count = f"{seen:>{len(str(len(rows)))}}"
+        _say(f"step {step:>2}/{steps}  fitted to {count} rows  RMS error on all rows {results[-1][-1]:.6g}")
+        if victim is not None and step == steps // 2:
+            _say(f"Killing {victim} (pid {cluster.pid(victim)})")
+            cluster.kill(victim)
+    return np.array(results)
 
-    def step(self, index: int) -> float:
-        """Takes in one batch of each shard and returns the error over all rows. A step that fails can be repeated."""
-        batches = [self._batch(shard, index) for shard in self.shards.values()]
-        triangles = [fh.linalg.qr(batch)[1].to_device(_PS) for batch in batches]
-        triangle = fh.linalg.qr(fh.concat([self._triangle, *triangles]))[1]
-        rows_seen = self.rows_seen + sum(batch.shape[0] for batch in batches)
 
-        # The triangle's size does not depend on the number of rows, so solving it here is cheap. It has their singular
-        # values, and with the cut-off that NumPy would choose for them, collinear columns get NumPy's answer too.
-        small = triangle.numpy()
-        cutoff = np.finfo(np.float64).eps * max(rows_seen, small.shape[1] - 1)
-        self.weights.assign(np.linalg.lstsq(small[:, :-1], small[:, -1], rcond=cutoff)[0])
-
-        error = self._error()
-        self._triangle, self.rows_seen = triangle, rows_seen
-        return error
-
-    def _batch(self, shard: fh.Tensor, index: int) -> fh.Tensor:
-        rows = shard.shape[0]
-        return shard[rows * index // self._steps : rows * (index + 1) // self._steps]
-
-    def _error(self) -> float:
-        residuals = [shard[:, :-1] @ self.weights - shard[:, -1] for shard in self.shards.values()]
-        squares = fh.fetch([fh.sum(residual * residual) for residual in residuals])
-        return math.sqrt(sum(squares) / sum(residual.shape[0] for residual in residuals))
+@contextlib.contextmanager
+def _warnings_said() -> Iterator[None]:
+    """The pool's own account of a recovery belongs in the story, on standard output."""
+    logger, handler = logging.getLogger("farhand.client"), logging.StreamHandler(sys.stdout)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_diabetes
 
+from farhand._cli import main
+
 from support import run_python
 
 
@@ -27,12 +29,24 @@ def assert_matches_numpy(output, features, target):
 
 def test_the_demo_outlives_a_worker_and_fits_the_diabetes_data():
     output = demo()
-    story = r"diabetes.*step  5/10.*Killing.*UnavailableError.*Replacing /job:worker/task:1.*step  6/10.*step 10/10"
-    assert re.search(story, output, re.DOTALL)
-    assert "Replacing /job:worker/task:0" not in output
+    first, second = output.split("Second run")
+    assert re.search(r"diabetes.*undisturbed.*task:1 \(pid \d+\) holds 1\d\d rows.*step 10/10", first, re.DOTALL)
+    story = r"step  5/10.*Killing \S+task:1.*step  6/10.*step 10/10.*Recoveries: 1\..*Workers left: 2\..*the same bits"
+    assert re.search(story, second, re.DOTALL)
     errors = [float(error) for error in re.findall(r"RMS error on all rows (\S+)", output)]
+    assert errors[:10] == errors[10:]
     assert errors[0] > errors[4] > errors[9] == pytest.approx(53.4761)
     assert_matches_numpy(output, *load_diabetes(return_X_y=True, scaled=False))
+
+
+def test_one_changed_bit_fails_the_demo(monkeypatch, capsys):
+    results = np.ones((10, 12))
+    changed = results.copy()
+    changed[6, 3] = np.nextafter(1, 2)
+    monkeypatch.setattr("farhand._cli.demo._fit_twice", lambda rows: (results, changed))
+    assert main(["demo"]) == 1
+    output = capsys.readouterr()
+    assert ("same bits" in output.out, "differs" in output.err) == (False, True)
 
 
 def test_without_scikit_learn_the_data_is_labelled_as_generated():
@@ -56,7 +70,11 @@ def wider_than_tall(rng):
     return rng.normal(size=(3, 6))
 
 
-@pytest.mark.parametrize("make_features", [badly_scaled, collinear, wider_than_tall])
+def two_rows(rng):
+    return rng.normal(size=(2, 2))
+
+
+@pytest.mark.parametrize("make_features", [badly_scaled, collinear, wider_than_tall, two_rows])
 def test_awkward_data_gets_numpys_answer(tmp_path, make_features):
     rng = np.random.default_rng(0)
     features = make_features(rng)
