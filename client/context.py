@@ -344,8 +344,10 @@ class Context:
         try:
             if event in ("add", "remove", "replace"):
                 inside.update(_describe(self._followed), self._timeout)
-            elif event in ("restart", "resume") and (link := inside.links.get(task)) is not None:
+            elif event in ("restart", "resume", "heal") and (link := inside.links.get(task)) is not None:
                 inside.is_alive(link)
+            elif event == "inject":
+                inside.catch_up(task)
         except (FailedPreconditionError, TaskLostError):
             if not inside.closed:
                 raise

@@ -20,10 +20,12 @@ from google.protobuf.message import Message
 import farhand as fh
 from farhand import linalg
 from farhand._namespace import dtypes, inspection, sets
+from farhand.cluster.launch.injection import Injection
 from farhand.distribute._attempt import PerWorker
 from farhand.distribute._mirrored import MirroredVariable
 from farhand.distribute._strategy import PerReplica
 from farhand.testing import plugin
+from farhand.testing._chaos import Chaos
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "reference.md"
@@ -49,6 +51,8 @@ RETURNED: tuple[type, ...] = (
     MirroredVariable,
     PerReplica,
     PerWorker,
+    Injection,
+    Chaos,
 )
 
 # What a class has in common with its model is described once, under the model.

@@ -44,9 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--drain", type=seconds, default=0, metavar="SECONDS", help="on SIGTERM, give open contexts this long to close"
     )
-    # LocalCluster's: the process to end with, and the pipe on which to report how the start went.
+    # LocalCluster's: the process to end with, the pipe on which to report how the start went, the socket on which to
+    # take injections, and the peers that it starts out cut off from.
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--control-fd", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--silence", action="append", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -96,8 +99,11 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
     description = _describe(args, with_token=not token)
     log_to_stderr(str(description.own_task), args.log_level)
 
-    from farhand.worker.serving.server import Server
+    from farhand.cluster.transport.partitions import PARTITIONS
+    from farhand.worker.serving.server import Server, take_injections
 
+    if args.silence:
+        PARTITIONS.silence(None, args.silence)
     server = Server(
         description,
         bind=args.bind,
@@ -111,6 +117,8 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         metrics_port=args.metrics_port,
     )
     server.start()
+    if args.control_fd is not None:
+        take_injections(server, args.control_fd)
     return server, str(description.own_task)
 
 

@@ -112,8 +112,12 @@ class _Routes:
         self._proxies = proxies
 
     def _on_change(self, event: str, task: str) -> None:
+        from farhand.client.context import state_of
+
         with contextlib.suppress(fh.errors.FailedPreconditionError):  # The test may have closed the context.
             if event in ("add", "remove", "replace"):
                 self._update(self._proxies)
-            elif event in ("restart", "resume"):
+            elif event in ("restart", "resume", "heal"):
                 self.context.is_alive(task)
+            elif event == "inject":
+                state_of(self.context).catch_up(task)

@@ -30,6 +30,7 @@ from farhand.cluster.transport.channels import SERVICE, Patience
 from farhand.cluster.transport.duplex import open_duplex
 from farhand.cluster.transport.local_socket import LocalSocket
 from farhand.cluster.transport.local_stream import LocalStream
+from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import encoding, errors, wire
 from farhand.protos.version import VERSION
 from farhand.protos.worker_pb2 import Open, Report, Welcome
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("farhand.client")
 _METHOD = f"/{SERVICE}/Session"
 _SECOND_LOOK = 0.25  # How long work for a task that is down waits on a fresh dial before it is refused.
+_HANG_UP = 5.0  # Far more than a cancelled stream takes to end.
 
 
 class _MalformedReportError(Exception):
@@ -59,7 +61,7 @@ def _parsed(data: bytes) -> tuple[memoryview, Report]:
 
 
 class Link:
-    """Its thread writes every field, except as `close` does. `_lock` orders those two."""
+    """Its thread writes every field, except as `close` and `_redial` do. `_lock` orders them."""
 
     def __init__(self, context: ContextState, task: str, address: str) -> None:
         self.context, self.task, self.address = context, task, address
@@ -67,7 +69,7 @@ class Link:
         self.down = False
         self.problem: errors.Error = errors.UnavailableError(f"{task} ({address}) has not answered", task=task)
         self._lock = threading.Lock()
-        self._closing = False
+        self._closing = self._redialling = False
         self._replaced = b""  # The key of the last session that ended.
         self._call: Any = None
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -145,11 +147,12 @@ class Link:
 
     def _run(self) -> None:
         try:
-            for attempt in itertools.count(1):
-                if self._closing:
-                    break
-                self._dials_begun = attempt
-                self._note_break(self._try_dial(attempt))
+            with PARTITIONS.watching(self.address, self._redial):
+                for attempt in itertools.count(1):
+                    if self._closing:
+                        break
+                    self._dials_begun, self._redialling = attempt, False
+                    self._note_break(self._try_dial(attempt))
         except Exception as error:  # Not even its handling of faults works, so it dials no more.
             self.problem, self.down = self._bug(error), True
             self.close(gone=str(self.problem), broken=True)
@@ -157,6 +160,15 @@ class Link:
                 self.context.retired(self.session)
         self._sender.discard()
         self.downloader.close()
+
+    def _redial(self) -> None:
+        """Drops the stream, which does not count as a break, and returns once nothing more can leave on it."""
+        with self._lock:
+            self._redialling = True
+            if (call := self._call) is not None:
+                call.cancel()
+        self._bell.put(None)
+        self.changes.wait(lambda: call is None or self._call is not call, time.monotonic() + _HANG_UP)
 
     def _try_dial(self, attempt: int) -> errors.Error | None:
         """Returns what ended the stream, unless a new session should be opened at once."""
@@ -207,6 +219,8 @@ class Link:
                 with self._lock:
                     if self._closing:
                         return
+                    if self._redialling:  # The channel may lead the old way.
+                        raise errors.UnavailableError(f"{self.task} ({self.address}) has not answered", task=self.task)
                     self._call = open_duplex(channel, _METHOD, sender.commands(stream), dialer.access.metadata)
                 reason = self._serve(stream, iter(self._call))
             finally:
@@ -332,8 +346,8 @@ class Link:
         downloader.close()
 
     def _note_break(self, problem: errors.Error | None) -> None:
-        if self._closing or problem is None:
-            return
+        if self._closing or self._redialling or problem is None:
+            return self.changes.notify()
         self.problem = problem
         exhausted = self._patience.exhausted(time.monotonic())
         if self._patience.failed_dials:

@@ -184,6 +184,13 @@ class ContextState:
             given_up.set()
             raise
 
+    def catch_up(self, task: str) -> None:
+        """Gives the work that is queued on a task a moment to finish."""
+        link = self.links.get(task)
+        if link is not None and link.session.up and link.session.has_work:
+            [barrier] = self.ask_all([link.session], "sync").values()
+            wait_on([barrier], lambda: barrier.done, time.monotonic() + _DRAIN)
+
     def is_alive(self, link: Link) -> bool:
         """Asks now. If the task answers, it also takes work by the time that this returns."""
         deadline = time.monotonic() + self.dialer.failure_timeout

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import os
 import queue
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +17,9 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
+from farhand.cluster.launch.control import Control, poll
 from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import ENVIRONMENT_VARIABLE
 from farhand.cluster.specs.device import parse_task
@@ -23,12 +27,14 @@ from farhand.protos.errors import DeadlineExceededError, FailedPreconditionError
 
 _START_TIMEOUT = 120.0
 _STOP_GRACE = 1.0
+_ORDER_TIMEOUT = 10.0  # An op that holds the GIL for longer leaves the order to be carried out after it.
 
 
 class WorkerProcess:
     """One run of `farhand worker`.
 
-    It shares our stdout and stderr, and reports how its start went, as one line of JSON, on a pipe of its own.
+    It shares our stdout and stderr, and reports how its start went, as one line of JSON, on a pipe of its own. It takes
+    injections on `control`.
     """
 
     def __init__(self, task: str, arguments: list[str], environment: dict[str, str]) -> None:
@@ -38,19 +44,28 @@ class WorkerProcess:
         job, index = parse_task(task)
         reader, writer = os.pipe()
         self._report = io.FileIO(reader)
+        near, far = socket.socketpair()
+        self.control = Control(near, self._await_landing)
         # -P keeps the working folder off the import path, and -u means that a kill loses no output.
         command = [sys.executable, "-P", "-u", "-m", "farhand", "worker", "--job", job, "--task", str(index)]
         command += [*arguments, "--parent", str(os.getpid()), "--report-fd", str(writer)]
+        command += ["--control-fd", str(far.fileno())]
         try:
             # Its own session keeps a terminal's Ctrl-C away from it.
             self._popen = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[writer], start_new_session=True
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[writer, far.fileno()],
+                start_new_session=True,
             )
         except BaseException:
             self._report.close()
+            near.close()
             raise
         finally:
             os.close(writer)
+            far.close()
         self.pid = self._popen.pid
 
     def exit_status(self) -> str | None:
@@ -62,7 +77,35 @@ class WorkerProcess:
 
     @property
     def state(self) -> str:
+        self.control.listen()
         return self.exit_status() or ("paused" if self._paused else "running")
+
+    def tell(self, verb: str, *arguments: Any) -> int:
+        """Gives an order, and returns its number once it is carried out. A paused worker does that as it resumes."""
+        number = self.control.order(verb, *arguments)
+        self._await_orders()
+        return number
+
+    def _await_orders(self) -> None:
+        poll(lambda: self.control.has_obeyed() or self.state != "running", _ORDER_TIMEOUT)
+
+    def _await_landing(self, fault: str) -> None:
+        if fault == "kill":
+            self._popen.wait()
+        else:
+            poll(self._has_stopped, _ORDER_TIMEOUT)
+            self._paused = True
+
+    def _has_stopped(self) -> bool:
+        if self.exit_status():
+            return True
+        try:
+            if hasattr(os, "waitid"):
+                # WNOWAIT leaves the state in place, for a second pause and for Popen.
+                return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
+            return self._paused or bool(os.waitpid(self.pid, os.WUNTRACED | os.WNOHANG)[0])
+        except ChildProcessError:  # Another thread has just seen it end.
+            return True
 
     def wait_until_ready(self) -> None:
         """Raises the worker's own error if it could not start."""
@@ -102,23 +145,22 @@ class WorkerProcess:
     def kill(self) -> None:
         self._popen.kill()
         self._popen.wait()
+        self.control.close()
 
     def pause(self) -> None:
-        self._require_alive("paused")
+        self.require_alive("paused")
         self._popen.send_signal(signal.SIGSTOP)
-        if hasattr(os, "waitid"):
-            # WNOWAIT leaves the state in place, for a second pause and for Popen.
-            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        elif not self._paused:
-            os.waitpid(self.pid, os.WUNTRACED)
+        poll(self._has_stopped, math.inf)
         self._paused = True
 
     def resume(self) -> None:
-        self._require_alive("resumed")
+        self.require_alive("resumed")
         self._popen.send_signal(signal.SIGCONT)
         self._paused = False
+        self._await_orders()
 
-    def _require_alive(self, action: str) -> None:
+    def require_alive(self, action: str) -> None:
+        self.control.listen()  # A fault that has been announced lands first.
         if status := self.exit_status():
             raise FailedPreconditionError(
                 f"{self.task} cannot be {action}: its process {status}. Restart or replace it.", task=self.task
@@ -130,6 +172,7 @@ def stop(processes: Iterable[WorkerProcess]) -> None:
     processes = list(processes)
     try:
         for process in processes:
+            process.control.listen()
             process._popen.terminate()
             process._popen.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + _STOP_GRACE
@@ -188,7 +231,9 @@ class Launcher:
     def _serve(self) -> None:
         while request := self._requests.get():
             future, task, arguments = request
-            self._processes = [process for process in self._processes if not process.exit_status()]
+            for ended in [process for process in self._processes if process.exit_status()]:
+                ended.control.close()
+                self._processes.remove(ended)
             try:
                 self._processes.append(WorkerProcess(task, arguments, self._environment()))
             except Exception as error:

@@ -11,9 +11,10 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from farhand.cluster.launch.cores import fair_share, parse_cpus
+from farhand.cluster.launch.injection import Injection, Plan
 from farhand.cluster.launch.launcher import Launcher, WorkerProcess, stop
 from farhand.cluster.launch.system import require_unix
 from farhand.cluster.security.access import Access
@@ -24,9 +25,12 @@ from farhand.cluster.specs.device import Device, parse_task, task_name
 from farhand.cluster.specs.markup import table
 from farhand.cluster.specs.sizes import parse_size
 from farhand.cluster.specs.spec import ClusterSpec, located, parse_job
-from farhand.protos.errors import FailedPreconditionError, InvalidArgumentError
+from farhand.cluster.transport.fault_proxy import ways_to
+from farhand.cluster.transport.partitions import PARTITIONS
+from farhand.protos.errors import Error, FailedPreconditionError, InvalidArgumentError
 
 _ANY_PORT = "127.0.0.1:0"
+CLIENT = "/job:client"
 
 # Each worker option, and the worker command's arguments for a value of it.
 _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
@@ -70,6 +74,7 @@ class LocalCluster:
         self._lock = threading.RLock()
         self._followers: list[Callable[[str, str], object]] = []
         self._workers: dict[str, WorkerProcess] = {}
+        self._partitions: set[tuple[str, str]] = set()  # Each pair of addresses, or of one and CLIENT, both ways round.
         self._closed = False
         tasks = [task_name(job, index) for job, count in self._next_index.items() for index in range(count)]
         self._launcher = Launcher(self._access)
@@ -119,20 +124,14 @@ class LocalCluster:
         with self._changing():
             old = self._worker(task)
             self._workers = {name: worker for name, worker in self._workers.items() if worker is not old}
-            try:
-                self._announce("remove", old.task)
-            finally:
-                stop([old])
+            self._dismiss("remove", old)
 
     def replace(self, task: str | Device) -> None:
         """Gives the task a new process on a new port, and stops the old one."""
         with self._changing():
             old = self._worker(task)
             self._start_on_new_port(old.task)
-            try:
-                self._announce("replace", old.task)
-            finally:
-                stop([old])
+            self._dismiss("replace", old)
 
     def restart(self, task: str | Device) -> None:
         """Gives the task a new process on the same port, whether the old one is running, paused or dead."""
@@ -161,12 +160,55 @@ class LocalCluster:
             worker.resume()
             self._announce("resume", worker.task)
 
+    def inject(
+        self,
+        task: str | Device,
+        fault: Literal["kill", "pause"] | Error,
+        *,
+        op: str | None = None,
+        after_ops: int = 0,
+        during: Literal["transfer", "snapshot", "replay"] | None = None,
+    ) -> Injection:
+        """Arms a fault inside the task's process: `"kill"`, `"pause"`, or an `fh.errors` instance to fail with.
+
+        It lands just before an op, once `after_ops` more have run there, counting only those named `op` if that is
+        given. With `during`, it lands in the middle of the next transfer, snapshot or replay instead. The result has
+        `fired`, and `wait(timeout=None)`, which returns `fired`.
+        """
+        plan = Plan.checked(fault, op, after_ops, during)
+        with self._changing():
+            # A snapshot or a replay comes of the work that is already queued, so waiting for that would miss it.
+            if during in (None, "transfer") and (worker := self._worker(task)).state == "running":
+                self._announce("inject", worker.task)
+            return arm(self, task, plan)
+
+    def partition(self, a: str | Device, b: str | Device) -> None:
+        """Lets nothing pass between two tasks, or a task and `"/job:client"`, in either direction, until `heal`.
+
+        The client is every context in this process. A partition outlasts a `restart`, but not a `replace`.
+        """
+        with self._changing():
+            ends = self._end(a), self._end(b)
+            if ends[0] == ends[1]:
+                raise InvalidArgumentError(f"a partition lies between two tasks, but {a} and {b} are the same one.")
+            self._repartition(self._partitions | {ends, ends[::-1]})
+
+    def heal(self) -> None:
+        """Ends every partition."""
+        with self._changing():
+            cut_off = [worker for worker in self._workers.values() if (CLIENT, worker.address) in self._partitions]
+            self._repartition(set())
+            for worker in cut_off:
+                if worker.state == "running":
+                    self._announce("heal", worker.task)
+
     def close(self) -> None:
         """Stops all the workers. In a forked child it does nothing, since they are the parent's."""
         # No lock here: a change that is stuck in another thread must not hold up the program's exit.
         if os.getpid() == self._owner:
             self._closed = True
             self._launcher.close()
+            PARTITIONS.forget(self)
             atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
@@ -190,6 +232,32 @@ class LocalCluster:
         with contextlib.ExitStack() as stack:
             for callback in self._followers[::-1]:
                 stack.callback(callback, event, task)
+
+    def _dismiss(self, event: str, old: WorkerProcess) -> None:
+        try:
+            self._announce(event, old.task)
+        finally:
+            stop([old])
+            self._repartition({pair for pair in self._partitions if old.address not in pair})
+
+    def _end(self, task: str | Device) -> str:
+        """One end of a partition."""
+        with contextlib.suppress(InvalidArgumentError):
+            if isinstance(task, str | Device) and Device(task).job == "client" and "client" not in self._next_index:
+                return CLIENT
+        return self._worker(task).address
+
+    def _repartition(self, pairs: set[tuple[str, str]]) -> None:
+        """Each end silences its own dials, and no worker dials the client."""
+        changed, self._partitions = {near for near, _ in pairs ^ self._partitions}, pairs
+        for worker in self._workers.values():
+            if worker.address in changed:
+                worker.tell("silence", *self._silenced_for(worker.address))
+        if CLIENT in changed:
+            PARTITIONS.silence(self, self._silenced_for(CLIENT))
+
+    def _silenced_for(self, end: str) -> list[str]:
+        return [way for near, far in self._partitions if near == end and far != CLIENT for way in ways_to(far)]
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -219,6 +287,7 @@ class LocalCluster:
                 self._metrics_ports[task] = first + next(self._metrics_offsets)
             with located(f"metrics_port of {task}"):
                 options["metrics_port"] = _OPTIONS["metrics_port"](self._metrics_ports[task])
+        options["silence"] = [f"--silence={peer}" for peer in self._silenced_for(address)]
         return ["--bind", address, *(word for words in options.values() for word in words)]
 
     def _start(self, task: str, address: str) -> WorkerProcess:
@@ -240,10 +309,19 @@ def access_to(cluster: LocalCluster, token: str | None, credentials: Credentials
     )
 
 
-def follow(cluster: LocalCluster, callback: Callable[[str, str], object]) -> None:
-    """Has `callback(method_name, task)` called after each change but a pause, once `spec` shows it.
+def arm(cluster: LocalCluster, task: str | Device, plan: Plan) -> Injection:
+    """As `inject`, but at once, whatever is queued."""
+    with cluster._changing():
+        worker = cluster._worker(task)
+        worker.require_alive("given a fault")
+        return Injection(worker, plan)
 
-    For `remove` and `replace` the old process still runs, so that a context can let go of it in good order.
+
+def follow(cluster: LocalCluster, callback: Callable[[str, str], object]) -> None:
+    """Has `callback(method_name, task)` called after each change but a pause or a partition, once `spec` shows it.
+
+    For `remove` and `replace` the old process still runs, so that a context can let go of it in good order. For
+    `inject` the fault is not armed yet, and `heal` names each running task that the client was cut off from.
     """
     cluster._followers.append(callback)
 

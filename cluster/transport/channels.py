@@ -14,6 +14,7 @@ from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import MEMBER_NAME
 from farhand.cluster.security.tls_diagnosis import disagreement
 from farhand.cluster.transport.names import look_up
+from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import wire
 from farhand.protos.errors import Error, UnauthenticatedError, UnavailableError, bug
 from farhand.protos.worker_pb2 import Identity
@@ -110,6 +111,8 @@ class Dialer:
 
     def _channel(self, module: Any, address: str, target: str | None, began: float, patient: bool) -> Any:
         """Without a target from the system, gRPC has the rest of the time to find one, and reports it if it cannot."""
+        if (void := PARTITIONS.to_dial(address)) != address:
+            target = f"ipv4:{void}"
         target = target or f"dns:///{address}"
         options = [
             *_options(self.failure_timeout * 0.15, self._after_ping * 45 / 70),

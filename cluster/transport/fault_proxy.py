@@ -15,6 +15,7 @@ from typing import Self
 
 _READ_BYTES = 1 << 18
 _READS_IN_FLIGHT = 64
+_leads_to: dict[str, tuple[str, int]] = {}  # For each address at which a proxy of this process listens.
 
 
 class FaultProxy:
@@ -30,7 +31,7 @@ class FaultProxy:
         from farhand.cluster.specs.address import split_address
 
         self._target = split_address(address)
-        self._listeners = {self._target: _listen()}  # By where each leads. All but the first are detours.
+        self._listeners = {self._target: _listen(self._target)}  # By where each leads. All but the first are detours.
         self.address = _address_of(self._listeners[self._target])
         self._relays: set[asyncio.Task[None]] = set()
         self._flowing, self._closing = asyncio.Event(), asyncio.Event()
@@ -103,6 +104,7 @@ class FaultProxy:
             while self._listeners:
                 with self._listeners.popitem()[1] as listener:
                     self._loop.remove_reader(listener)
+                    del _leads_to[_address_of(listener)]
             self._loop.run_until_complete(self._cut())
             self._loop.run_until_complete(self._loop.shutdown_default_executor())
 
@@ -184,7 +186,7 @@ def detour(proxy: FaultProxy, address: str) -> str:
 
     def listen() -> None:
         if target not in proxy._listeners:
-            proxy._listeners[target] = _listen()
+            proxy._listeners[target] = _listen(target)
             proxy._loop.add_reader(proxy._listeners[target], proxy._accept)
         found.append(_address_of(proxy._listeners[target]))
 
@@ -193,9 +195,18 @@ def detour(proxy: FaultProxy, address: str) -> str:
     return found[-1]
 
 
-def _listen() -> socket.socket:
+def ways_to(address: str) -> list[str]:
+    """`address`, and those of this process's proxies that lead to it."""
+    from farhand.cluster.specs.address import split_address
+
+    target = split_address(address)
+    return [address, *(way for near, far in _leads_to.copy().items() if far == target for way in ways_to(near))]
+
+
+def _listen(target: tuple[str, int]) -> socket.socket:
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setblocking(False)
+    _leads_to[_address_of(listener)] = target
     return listener
 
 

@@ -12,6 +12,7 @@ import grpc
 
 from farhand.cluster.transport.channels import SERVICE, Dialer, Patience, is_bug
 from farhand.cluster.transport.interface import Delivery, Endpoint
+from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import wire
 from farhand.protos.errors import Error, StaleHandleError
 from farhand.protos.worker_pb2 import Chunk, PullRequest
@@ -23,8 +24,10 @@ class PullCall:
     It has a connection of its own, so bulk data never queues ahead of small messages.
     """
 
-    def __init__(self, dialer: Dialer, endpoint: Endpoint) -> None:
-        self._dialer, self._endpoint = dialer, endpoint
+    def __init__(self, dialer: Dialer, endpoint: Endpoint, midway: Callable[[], None]) -> None:
+        self._dialer, self._endpoint, self._midway = dialer, endpoint, midway
+        self._silenced = PARTITIONS.silenced  # As it was when the channel was opened.
+        self._redialling = False
         self._channel: Any = None
         self._call: Any = None
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -35,19 +38,25 @@ class PullCall:
 
         `read` raises StopIteration if the sender ends the call early.
         """
+        with PARTITIONS.watching(self._endpoint.address, self._redial):
+            return self._run(request, read)
+
+    def _run(self, request: Callable[[], PullRequest], read: Callable[[Iterator[memoryview]], Delivery]) -> Delivery:
         patience, (task, address, *_) = Patience(self._dialer.pull_grace), self._endpoint
         while True:
             try:
                 messages = self._start(request())
                 next(messages)
                 patience.reached()
-                return read(wire.split(message, Chunk)[0] for message in messages)
+                return read(self._bodies(messages))
             except StopIteration:
                 lost = "no longer holds the value: it has restarted or the lease has ended"
                 raise StaleHandleError(f"{task} ({address}) {lost}", task=task) from None
             except grpc.RpcError as error:
                 error.__traceback__ = None  # The error is the call itself, so this would keep the arrays in a cycle.
                 self.close()
+                if self._redialling:
+                    continue
                 if self._interruption is None and (is_bug(error) or patience.exhausted(time.monotonic())):
                     raise self._dialer.explain(error, task, address) from None
             finally:
@@ -57,7 +66,23 @@ class PullCall:
             with contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=0 if self._interruption else patience.pause)
 
+    def _bodies(self, messages: Iterator[bytes]) -> Iterator[memoryview]:
+        for index, message in enumerate(messages):
+            yield wire.split(message, Chunk)[0]
+            if index == 1:  # The manifest has come, and the first chunk or the offsets.
+                self._midway()
+
+    def _redial(self) -> None:
+        """Drops the call, which does not count as a break."""
+        self._redialling = True
+        if (call := self._call) is not None:
+            call.cancel()
+
     def _start(self, request: PullRequest) -> Any:
+        self._redialling = False
+        if self._silenced is not (silenced := PARTITIONS.silenced):
+            self._silenced = silenced
+            self.close()
         if self._interruption is None:
             request.session = self._endpoint.session
             self._channel = self._channel or self._dialer.open(self._endpoint.address)
@@ -68,6 +93,8 @@ class PullCall:
                 # Without the thread that gRPC could not start, the channel's later calls and its close never end.
                 self._channel = None
                 raise MemoryError("the system has no room for another thread") from None
+            if self._redialling:
+                self._call.cancel()
         # `interrupt` sets its flag before it looks for a call, so one of the two sees the other.
         if (error := self._interruption) is not None:
             raise type(error)(str(error), task=error.task)

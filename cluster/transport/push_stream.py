@@ -10,6 +10,7 @@ import grpc
 
 from farhand.cluster.transport.channels import SERVICE, Dialer
 from farhand.cluster.transport.interface import Endpoint
+from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import wire
 from farhand.protos.worker_pb2 import Bundle
 
@@ -55,6 +56,8 @@ class PushStream:
             await self._news.wait()
             self._news.clear()
             while self._waiting:
+                if self._address in PARTITIONS.silenced:
+                    return
                 bundle = self._waiting.popleft()
                 self._bytes -= len(bundle)
                 await call.write(bundle)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.chunks import GrpcTransport, Outbox
-from farhand.cluster.transport.interface import Delivery, Endpoint, RouteUnavailableError, Transport
+from farhand.cluster.transport.interface import GRPC, Delivery, Endpoint, RouteUnavailableError, Transport
+from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.cluster.transport.pull import PullCall
 from farhand.cluster.transport.shared_memory import SharedMemoryTransport
 from farhand.protos import encoding
@@ -23,12 +24,12 @@ T = TypeVar("T")
 class Route:
     """The transports to one endpoint, quickest first. Each method is `Transport`'s, done by the first that can.
 
-    `outbox` has whatever they need carried on the session's own stream.
+    `outbox` has whatever they need carried on the session's own stream. `midway` is called in the middle of each pull.
     """
 
-    def __init__(self, dialer: Dialer, endpoint: Endpoint) -> None:
-        self.outbox = Outbox()
-        call = PullCall(dialer, endpoint)
+    def __init__(self, dialer: Dialer, endpoint: Endpoint, midway: Callable[[], None] = lambda: None) -> None:
+        self.outbox, self._address = Outbox(), endpoint.address
+        call = PullCall(dialer, endpoint, midway)
         self._transports: tuple[Transport, ...] = (
             SharedMemoryTransport(endpoint, call),
             GrpcTransport(dialer, endpoint, call, self.outbox),
@@ -42,6 +43,8 @@ class Route:
 
     def push(self, sender: int, pin: int, body: bytes) -> str:
         """Returns the name of the transport that took it."""
+        if self._address in PARTITIONS.silenced:
+            return GRPC  # It is lost on the way, and the receiver tries to pull it.
         for transport in self._transports:  # Every hop passes here, so this is written out.
             try:
                 transport.push(sender, pin, body)

@@ -126,6 +126,7 @@ class Executor:
         self.stopped = False  # Likewise, when the session ends.
         self.recorder: Recorder | None = None  # While a profile is open.
         self.steps: dict[int, Step] = {}
+        self._faults = owner.task.faults
         self._batch: Sequence[Any] = ()
         self._cursor: Iterator[Any] = iter(())
 
@@ -133,7 +134,8 @@ class Executor:
         """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
         # The hot path: plain and repetitive, because each call or lookup here is paid per op. It reads `RunOp.flat`.
         resident, absent, free = self.store.resident, self.store.absent, self.store.free
-        steps, ndarray, scarce = self.steps, np.ndarray, SPARE.spent
+        # A fault is looked for once a batch. One that is armed later is not meant for work that was already issued.
+        steps, ndarray, watched = self.steps, np.ndarray, self._faults.armed or SPARE.spent
         self._batch = batch
         self._cursor = cursor = iter(batch)
         for code, item in zip(cursor, cursor, strict=True):
@@ -148,7 +150,7 @@ class Executor:
                 step = steps[code]
                 form = step.form
                 try:
-                    if absent or scarce or self.skipping or self.recorder:
+                    if absent or watched or self.skipping or self.recorder:
                         result = self._run_watched(step, RunOp.of(item))
                     elif form == 2:
                         result = step.run(resident[item[3]], resident[item[4]])
@@ -198,12 +200,14 @@ class Executor:
         return [self.store.get(given) for scalar, given in zip(step.scalars, op.operands, strict=True) if not scalar]
 
     def _run_watched(self, step: Step, op: RunOp) -> Any:
-        """For when an input may be absent, memory is scarce, the work may be cancelled, or a profile is open."""
+        """For when an input may be absent, memory is scarce, a fault is armed, or under a cancel or a profile."""
         failure = next((value for value in self._inputs(step, op) if type(value) is Failure), None)
         if self.skipping and step.op is not promises.commit and (step.op not in _CARRY_VOTES or self.drops_copies()):
             raise cancelled()
         if failure is not None:
             raise FailedInputError(failure)
+        if self._faults.armed:
+            self._faults.before_op(step.name)
         began = now()
         try:
             result = self._run_general(step, op.operands, op.last_use)

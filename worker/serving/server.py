@@ -30,6 +30,7 @@ from farhand.protos.worker_pb2 import Identity
 from farhand.worker.execution import files as files  # Importing it registers its ops.
 from farhand.worker.pool import arithmetic
 from farhand.worker.serving import reflection
+from farhand.worker.serving.control import Control
 from farhand.worker.serving.health import Health
 from farhand.worker.serving.service import Service
 from farhand.worker.storage.folders import Folders
@@ -260,6 +261,12 @@ class Server:
                 raise
             health.metrics_address = exporter.address
         return _Serving(server, service, health, exporter)
+
+
+def take_injections(server: Server, descriptor: int) -> None:
+    """Has a server that has started obey the control socket that its process was given."""
+    assert server._serving is not None
+    LOOP.run(Control(descriptor, server._serving.service.faults).start())
 
 
 class _Gate(grpc.GenericRpcHandler):

@@ -69,6 +69,7 @@ class Service:
         self._ending: list[threading.Thread] = []
         self._reconnects = 0
         self.draining = False
+        self.faults = task.faults
 
     @property
     def in_use(self) -> bool:
@@ -190,7 +191,7 @@ class Service:
         session = self._sessions.get(request.session)
         if session is None or (items := await session.offer(request.pin)) is None:
             return
-        await offers.serve(items, request, self._task.memory, context.write)
+        await offers.serve(items, request, self._task, context.write)
 
     def _expire(self, now: float) -> None:
         for key in self._leases.expire(now):

@@ -76,7 +76,7 @@ class Runner:
         owner = TaskContext(task)
         self.store, self.counters = owner.store, Counters()
         self.executor = executor = Executor(owner, self.store, self.counters)
-        self.pulls = Pulls(dialer)
+        self.pulls = Pulls(dialer, task.faults)
         self.inbox = Inbox(executor, self.pulls)
         self.arrivals = Arrivals(task.memory, self.pulls, outside.stirred)
         self.room = Room(executor, self.arrivals, self._report_pins, self._land_ended)
@@ -259,6 +259,8 @@ class Runner:
             self.store.put(handle, failure)
 
     def _arrive(self, outputs: Sequence[int], delivery: Delivery) -> None:
+        if self._task.faults.armed:
+            self._task.faults.during("transfer")
         items, transport, by_grpc = delivery
         nbytes, memory = encoding.nbytes(items), self._task.memory
         if SPARE.spent and nbytes:
@@ -347,8 +349,17 @@ class Runner:
         self.counters.bytes_sent += nbytes
         return items, nbytes
 
+    def _injected_failure(self) -> Failure | None:
+        try:
+            self._task.faults.fail_transfer()
+        except Error as error:
+            return Failure.of(error, self._task.name)
+        return None
+
     def _send(self, send: Send) -> None:
         items, nbytes = self._bundle(map(self.store.get, send.handles))
+        if self._task.faults.armed and (failure := self._injected_failure()) is not None:
+            items, nbytes = [failure] * len(items), 0
         self.store.pin(send.pin, items)
         try:
             body, pushed = (encoding.pack_bundle(items), nbytes) if nbytes <= wire.INLINE_BYTES else (b"", 0)
@@ -401,9 +412,12 @@ class Runner:
 
     def _fetch(self, fetch: Fetch) -> None:
         """Answers with the value or, if it is large, with Ellipsis: it is then pinned under the request's number."""
+        if self._task.faults.armed and (failure := self._injected_failure()) is not None:
+            return self._answer(fetch.request, failure)
         value = self.store.get(fetch.handle)
         items, nbytes = self._bundle(value.arrays if type(value) is Part else (value,))
         if nbytes <= wire.INLINE_BYTES:
+            self._task.faults.stop_transfer()
             self._answer(fetch.request, items if type(value) is Part else items[0], nbytes)
         else:
             self.store.pin(fetch.request, items)

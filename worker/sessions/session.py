@@ -84,6 +84,7 @@ class Session:
         self._pulls: dict[int, asyncio.Event] = {}
         self._next_letter = asyncio.Event()  # It is cleared as soon as it is set.
         self._local_stream: tuple[int, socket.socket] | None = None
+        self._faults = task.faults
         self._serial = 0
         self._closed = False
         self.runner.thread.start()
@@ -105,6 +106,8 @@ class Session:
             self._inline.advance()  # A cancel or a new list of peers may have made its wait pointless.
         number, arrivals = command.number, self.runner.arrivals
         arrivals.uploads.absorb(body, command)
+        if command.chunk:
+            self._faults.stop_transfer()
         if not number or not self._commands.accept(number):
             return False
         ahead = number - self._progress.done
@@ -119,6 +122,8 @@ class Session:
         return self._progress is not before
 
     def deliver(self, sender: int, pin: int, body: memoryview, transport: str) -> None:
+        if self._faults.armed and body:
+            self._faults.stop_transfer()
         if pin >= FIRST_PIN:
             return self.runner.mail.deliver(sender, pin, body, transport)
         self.runner.inbox.deliver(sender, pin, body, transport)
@@ -237,6 +242,8 @@ class Session:
         peer = self.runner.pulls.peers.get(receiver)
         if peer is None or peer.gone or self._closed:
             return
+        if self._faults.armed and body:
+            self._faults.stop_transfer()
         if receiver not in self._routes:
             self._routes[receiver] = self.runner.pulls.route_to(peer)
         try:

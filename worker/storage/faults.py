@@ -48,10 +48,19 @@ class Faults:
                 fault.after_ops -= 1
             self._land(due)
 
-    def during(self, phase: str) -> None:
+    def during(self, phase: str, kind: type = object) -> None:
         """Marks the middle of a "transfer", "snapshot" or "replay". It kills, pauses or raises if a fault is due."""
         with self._lock:
-            self._land([fault for fault in self._waiting if fault.during == phase and fault.after_ops <= 0])
+            self._land([armed for armed in self._waiting if armed.during == phase and isinstance(armed.fault, kind)])
+
+    def stop_transfer(self) -> None:
+        """Lands only a kill or a pause: for where the bytes are under way, and an error would be retried or lost."""
+        if self.armed:
+            self.during("transfer", str)
+
+    def fail_transfer(self) -> None:
+        """Lands only an error: for a sender, which cannot put one in a bundle's place once that is under way."""
+        self.during("transfer", Failure)
 
     def _land(self, due: list[Armed]) -> None:
         """The first one alone, so that each has a moment of its own. The others stay due."""

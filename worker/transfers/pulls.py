@@ -15,14 +15,15 @@ from farhand.protos import encoding
 from farhand.protos.errors import Error, InternalError, StaleHandleError, UnavailableError
 from farhand.protos.worker_pb2 import Peer
 from farhand.worker.execution.executor import cancelled
+from farhand.worker.storage.faults import Faults
 from farhand.worker.storage.spare import SPARE
 
 
 class Pulls:
     """Several threads may pull at once. `_lock` guards every write, and the event loop replaces `peers`."""
 
-    def __init__(self, dialer: Dialer) -> None:
-        self._dialer = dialer
+    def __init__(self, dialer: Dialer, faults: Faults) -> None:
+        self._dialer, self._faults = dialer, faults
         self._lock = threading.Lock()
         self._idle: dict[int, list[Route]] = {}
         self._busy: dict[Route, tuple[int, Callable[[], bool]]] = {}
@@ -75,7 +76,7 @@ class Pulls:
             self._busy[route] = sender, unwanted
         try:
             with SPARE.guarding(allocate) as guarded:
-                return route.pull(pin, guarded)
+                delivery = route.pull(pin, guarded)
         except UnavailableError as error:
             with self._lock:
                 if final():
@@ -85,6 +86,9 @@ class Pulls:
             with self._lock:
                 del self._busy[route]
                 self._idle.setdefault(sender, []).append(route)
+        if self._faults.armed and final():
+            self._faults.during("transfer")
+        return delivery
 
     def reaches(self, serial: int) -> bool:
         """Asks that peer now, and does not wait long."""
@@ -94,7 +98,8 @@ class Pulls:
         return False
 
     def route_to(self, peer: Peer) -> Route:
-        return Route(self._dialer, Endpoint(peer.task, peer.address, peer.session, peer.local_socket))
+        endpoint = Endpoint(peer.task, peer.address, peer.session, peer.local_socket)
+        return Route(self._dialer, endpoint, self._faults.stop_transfer)
 
     def set_peers(self, peers: dict[int, Peer]) -> None:
         with self._lock:
