@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import threading
@@ -186,10 +187,11 @@ class ContextState:
 
     def catch_up(self, task: str) -> None:
         """Gives the work that is queued on a task a moment to finish."""
-        link = self.links.get(task)
-        if link is not None and link.session.up and link.session.has_work:
-            [barrier] = self.ask_all([link.session], "sync").values()
-            wait_on([barrier], lambda: barrier.done, time.monotonic() + _DRAIN)
+        link, deadline = self.links.get(task), time.monotonic() + _DRAIN
+        with contextlib.suppress(errors.DeadlineExceededError):
+            self.await_pools(DONE, deadline)
+            if link is not None and link.session.up and link.session.has_work:
+                wait_for(list(self.ask_all([link.session], "sync").values()), deadline, bool)
 
     def is_alive(self, link: Link) -> bool:
         """Asks now. If the task answers, it also takes work by the time that this returns."""

@@ -177,8 +177,9 @@ class LocalCluster:
         """
         plan = Plan.checked(fault, op, after_ops, during)
         with self._changing():
-            # A snapshot or a replay comes of the work that is already queued, so waiting for that would miss it.
-            if during in (None, "transfer") and (worker := self._worker(task)).state == "running":
+            # Snapshots, replays and a recovery's transfers come of queued work, so waiting for that would miss them.
+            is_calm = not self._partitions and all(other.state == "running" for other in self._workers.values())
+            if (worker := self._worker(task)).state == "running" and (not during or (during == "transfer" and is_calm)):
                 self._announce("inject", worker.task)
             return arm(self, task, plan)
 

@@ -154,6 +154,7 @@ class Dialer:
         detail = (error.details() or error.code().name).rpartition("last error: ")[2]
         if problem := disagreement(detail, self.access.credentials, self.failure_timeout * 0.1):
             return UnauthenticatedError(f"{task} ({address}) {problem}", task=task)
+        detail = detail.replace(PARTITIONS.to_dial(address), address)
         return UnavailableError(f"{task} ({address}) cannot be reached: {detail}", task=task)
 
 

@@ -67,3 +67,14 @@ def test_it_raises_if_it_cannot_go_on(farhand_cluster):
 def test_bad_arguments_are_refused(shared_cluster, arguments):
     with pytest.raises(InvalidArgumentError):
         fh.testing.chaos(**{"cluster": shared_cluster, "seed": 0, **arguments})
+
+
+@pytest.mark.farhand({"worker": 3})
+def test_a_pool_goes_on_through_every_kind_and_is_whole_again_at_the_end(farhand_cluster, farhand_context):
+    pool = farhand_context.pool(split_bytes=0)
+    x, steps = fh.zeros(100, device=pool), 0
+    with fh.testing.chaos(farhand_cluster, seed=2, every=0.3) as faults:
+        while len(faults.log) < 6:
+            x, steps = x + 1, steps + 1
+            assert x.sum().item() == 100 * steps
+    assert len(pool.tasks) == 3 and pool.stats().protected and pool.stats().recoveries

@@ -125,3 +125,14 @@ def test_results_are_compared_bit_for_bit(old, new):
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(InvalidArgumentError):
         check_recovery(**{"program": print, "jobs": PAIR, **arguments})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pool_passes_unless_it_tolerates_no_loss():
+    def program(ctx, tolerate=1):
+        x = fh.asarray(np.arange(12.0), device=ctx.pool(blocks=4, split_bytes=0, tolerate=tolerate))
+        return x - x.mean()
+
+    check_recovery(program, PAIR, points=None)
+    with pytest.raises(AssertionError, match="the program raised"):
+        check_recovery(lambda ctx: program(ctx, tolerate=0), PAIR, points=1)

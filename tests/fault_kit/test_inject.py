@@ -66,6 +66,12 @@ def test_the_ops_of_a_traced_function_count_one_by_one(pair, ctx):
     assert failures([*traced(x), *traced(x)]) == [4]
 
 
+def test_a_pools_op_counts_once(pair, ctx):
+    x = fh.ones(640, device=ctx.pool(split_bytes=0))
+    pair.inject(TASK_0, ResourceExhaustedError("planted"), after_ops=2)
+    assert failures([x * n for n in range(4)]) == [2]
+
+
 def test_a_failed_update_leaves_its_variable_as_it_was(pair, ctx):
     total = fh.Variable(1, device=TASK_0)
     pair.inject(TASK_0, fh.errors.DataLossError("planted"))
@@ -177,6 +183,21 @@ def test_a_pools_letters_are_transfers(routed, rows):
         assert injection.wait(PATIENCE)
         routed.resume(TASK_0)
         assert np.all(y.numpy() == 1)
+
+
+@pytest.mark.parametrize("phase", ["snapshot", "replay"])
+def test_a_pool_outlives_a_kill_in_a_snapshot_or_in_a_replay(cluster, cluster_ctx, phase):
+    pool = cluster_ctx.pool(split_bytes=0, tolerate=2)
+    x = fh.arange(640, device=pool) * 2
+    injection = cluster.inject(TASK_0, "kill", during=phase)
+    if phase == "replay":
+        cluster_ctx.sync()
+        assert not injection.fired
+        cluster.kill(TASK_1)
+    y = x + fh.asarray(np.ones(640, int), device=pool)
+    assert y.tolist() == list(range(1, 1280, 2))
+    pool.settle()
+    assert injection.fired
 
 
 @pytest.mark.parametrize(
