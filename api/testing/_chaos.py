@@ -7,9 +7,10 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 from farhand.client.dispatch import scope
+from farhand.client.pool.pool import Pool
 from farhand.client.threads.waiting import seconds
 from farhand.cluster.launch.control import poll
 from farhand.cluster.launch.injection import Plan, disarm
@@ -177,4 +178,4 @@ def _settle_context(state: ContextState) -> None:
         if not link.session.up:  # One that does not follow the cluster has not been told that the task is back.
             state.is_alive(link)
     for pool in tuple(state.pools.values()):
-        pool.device.settle(_SETTLE_SLICE)
+        cast(Pool, pool.device).settle(_SETTLE_SLICE)

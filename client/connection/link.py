@@ -70,6 +70,7 @@ class Link:
         self.problem: errors.Error = errors.UnavailableError(f"{task} ({address}) has not answered", task=task)
         self._lock = threading.Lock()
         self._closing = self._redialling = False
+        self._spared_dial = 0  # Its failure stands for the time that a ping would have taken to miss a partition.
         self._replaced = b""  # The key of the last session that ended.
         self._call: Any = None
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -165,6 +166,7 @@ class Link:
         """Drops the stream, which does not count as a break, and returns once nothing more can leave on it."""
         with self._lock:
             self._redialling = True
+            self._spared_dial = self._dials_begun + 1 if self.address in PARTITIONS.silenced else 0
             if (call := self._call) is not None:
                 call.cancel()
         self._bell.put(None)
@@ -346,7 +348,7 @@ class Link:
         downloader.close()
 
     def _note_break(self, problem: errors.Error | None) -> None:
-        if self._closing or self._redialling or problem is None:
+        if self._closing or self._redialling or self._dials_begun == self._spared_dial or problem is None:
             return self.changes.notify()
         self.problem = problem
         exhausted = self._patience.exhausted(time.monotonic())

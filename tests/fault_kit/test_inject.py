@@ -188,14 +188,14 @@ def test_a_pools_letters_are_transfers(routed, rows):
 @pytest.mark.parametrize("phase", ["snapshot", "replay"])
 def test_a_pool_outlives_a_kill_in_a_snapshot_or_in_a_replay(cluster, cluster_ctx, phase):
     pool = cluster_ctx.pool(split_bytes=0, tolerate=2)
-    x = fh.arange(640, device=pool) * 2
+    x = fh.arange(MIB // 8, device=pool) * 2
     injection = cluster.inject(TASK_0, "kill", during=phase)
     if phase == "replay":
         cluster_ctx.sync()
         assert not injection.fired
         cluster.kill(TASK_1)
-    y = x + fh.asarray(np.ones(640, int), device=pool)
-    assert y.tolist() == list(range(1, 1280, 2))
+    y = x + fh.asarray(ramp(MIB), device=pool)  # A large upload gets its second copy at once.
+    assert np.array_equal(y.numpy(), 3 * ramp(MIB))
     pool.settle()
     assert injection.fired
 
