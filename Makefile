@@ -19,7 +19,7 @@ help:
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make test-newest   run a quick subset of the tests on Python $(NEWEST), from the PATH or else through micromamba"
-	@echo "make soak          check random programs against NumPy under a thousand faults, and more (over an hour)"
+	@echo "make soak          check random programs against NumPy under two thousand faults, and more (about three hours)"
 	@echo "make bench         measure speed and scaling (ARGS='--peer ray=PYTHON' adds a peer; see docs/speed.md)"
 	@echo "make lint          check style, types and layering"
 	@echo "make format        fix what ruff can fix"
@@ -65,13 +65,15 @@ soak: $(VENV)/.has-test bytecode
 	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m programs)
 	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m programs --pool)
 	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m schedules)
+	$(if $(ARGS),,PYTHONPATH=tests $(BIN)/python -m pool_chaos)
+	$(if $(ARGS),,FARHAND_SHARED_MEMORY=0 PYTHONPATH=tests $(BIN)/python -m pool_chaos)
 	$(if $(ARGS),,$(BIN)/pytest -n 2 --thorough tests/arrays/test_ops.py tests/training/test_coordinator.py tests/pools)
 
 # A missed target fails the whole, but only after the remaining scripts have given their figures.
 bench: $(VENV)/.has-bench bytecode
 	@status=0; \
 	$(BIN)/python benchmarks/compare.py --out build/bench.json $(ARGS) || status=1; \
-	for script in scaling pools row_writes flat_memory $(if $(shell command -v valgrind),counting_cost); do \
+	for script in scaling pools recovery row_writes flat_memory $(if $(shell command -v valgrind),counting_cost); do \
 		echo; echo "benchmarks/$$script.py"; $(BIN)/python benchmarks/$$script.py || status=1; \
 	done; \
 	echo; echo "Not run, since it needs several gigabytes: benchmarks/checkpoint_memory.py"; \

@@ -102,9 +102,10 @@ def wide() -> Iterator[Line]:
     yield Line("client's cost: 4,096 blocks against 64", fine / few, 1.2, f"{fine:.0f} us, {few:.0f} us")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (large, speed, wide)}  # The peak of memory must come first.
-    parser = argparse.ArgumentParser(description=__doc__)
+def report(description: str, *measures: Callable[[], Iterator[Line]]) -> None:
+    """Runs those that the command line names."""
+    parts = {part.__name__: part for part in measures}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     chosen, met = parser.parse_args().parts or list(parts), True
     if unknown := set(chosen) - set(parts):
@@ -116,4 +117,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    report(__doc__, large, speed, wide)  # The peak of memory must come first.

@@ -1,0 +1,1 @@
+"""Random programs on pools of real workers, under random faults."""
