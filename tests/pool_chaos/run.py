@@ -12,8 +12,8 @@ from collections import Counter
 
 import farhand as fh
 from farhand.errors import StaleHandleError, TaskLostError, UnavailableError
-from pool_chaos.program import Program
 
+from pool_chaos.program import Program
 from programs.run import DifferenceError, check
 from support import CLIENT, wait_until
 

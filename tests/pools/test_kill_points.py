@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from pool_chaos.run import run
 
 import farhand as fh
 from farhand.client.pool.crew import Crew
 
+from pool_chaos.run import run
 from support import TASK_0, TASK_1, TASK_2
 
 DATA = np.random.default_rng(0).random((60, 4))

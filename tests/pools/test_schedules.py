@@ -1,11 +1,12 @@
 """The recovery state machine, without processes. `make soak` tries 100,000 schedules."""
 
 import pytest
-from schedules.run import World
 
 from farhand.client.pool.recovery import rebuild
 from farhand.client.pool.recovery.machine import Machine
 from farhand.client.pool.recovery.roster import holders
+
+from schedules.run import World
 
 
 def play(seeds):

@@ -9,6 +9,7 @@ from farhand.client.pool.recovery.log import Fact, Kind, Step
 from farhand.client.pool.recovery.machine import Limits, Machine
 from farhand.client.pool.recovery.roster import Status
 from farhand.protos.errors import Failure
+
 from schedules.tasks import INJECTED, Op, Share, Task, Team
 
 STALE = Failure("StaleHandleError", "lost")
