@@ -244,6 +244,7 @@ class Replay(NamedTuple):
     team: int
     items: Sequence[tuple[int, int]] | None
     is_recovery: bool
+    fits: bool  # Whether all will fit in the end, so that a restore may pass the memory limit for a moment.
 
 
 Instruction = (

@@ -9,6 +9,7 @@ from farhand.protos.errors import Failure
 BROKE: Final = 0  # The member runs nothing more. It has the serial of the peer that it could not reach, or 0.
 FAILED: Final = 1  # It has an op's position in the log, and its failure.
 NO_ROOM: Final = 2  # It has a keep that got no second copies.
+NOT_UPDATED: Final = 3  # As FAILED, with the failure as it poisons the variable's reads.
 
 # What it takes to restore a value from the shelves.
 ANY_RANK: Final = 0
@@ -50,5 +51,4 @@ class Progress(NamedTuple):
 
     seconds: float  # Spent on the team's ops so far.
     keeping: float  # And on its keeps.
-    room: int  # The bytes that it could still allocate.
-    unseen: Failure | None  # A failed update that the user has not seen.
+    room: int  # The bytes that it could still allocate, if it dropped its second copies.

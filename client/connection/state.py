@@ -52,7 +52,7 @@ class Observer(Protocol):
 class PoolState(Protocol):
     """A pool. None of these waits, but for `join`."""
 
-    device: Device
+    device: Any  # The `Pool`.
 
     def barrier(self, level: str) -> Future:
         """Done once its work so far has come that far. The answer is a failure to raise, or None."""

@@ -23,6 +23,7 @@ from farhand.client.pool.recovery.log import Step
 from farhand.client.pool.tasks import Tasks
 from farhand.client.threads.waiting import Future, Signal
 from farhand.cluster.specs.device import Device
+from farhand.ops.base import meta
 from farhand.ops.layouts import Options
 from farhand.protos.errors import Error, Failure, TaskLostError, bug
 
@@ -31,7 +32,6 @@ _NAP = 0.001  # Lets a run of ops gather, unless somebody waits.
 _LOOK = 0.25  # How often it looks again while something is amiss.
 _TURN = 512  # The most entries that it takes between two looks at the news.
 _MAX_TRIES = 3
-_CANCELLED = Failure("CancelledError", "the work was cancelled before it started")
 
 
 class Driver:
@@ -45,7 +45,6 @@ class Driver:
         self.entries: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.changes = Signal()
         self.tasks = Tasks(context, device, pattern, options, tolerate, self.post)
-        self.cancelled_before = 0  # Users' threads raise it.
         self.stall: Failure | None = None  # Why it takes no work just now.
         self.end: Failure | None = None  # Or ever again.
         self._machine = self.tasks.machine
@@ -67,8 +66,9 @@ class Driver:
         self._bell.put(None)
 
     def stir(self) -> None:
-        self.entries.put(None)
+        """The bell comes first, so that a turn which passes over the None still finds it rung."""
         self._bell.put(None)
+        self.entries.put(None)
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
         """Has the thread make this call soon, ahead of the queue."""
@@ -78,7 +78,7 @@ class Driver:
     def look(self) -> None:
         """Returns once the thread has taken in what the links know now."""
         self.post(lambda future: self._looks.append(future), future := Future(""))
-        future.wait(lambda: future.done or self.end)
+        future.wait(lambda: future.done or self.end or self._context.closed)
 
     def submit(self, wait: Read | Barrier) -> None:
         self.entries.put(wait)
@@ -120,6 +120,7 @@ class Driver:
             self._ask_again(crew)
             self._take_entries()
             machine.snapshot_if_due()
+            self.tasks.protect_if_due()
         elif machine.is_stalled:
             self._free_ahead()
         self.stall = self.tasks.absence() if machine.is_stalled else None
@@ -133,7 +134,9 @@ class Driver:
 
     def _sleep(self) -> None:
         machine = self._machine
-        is_calm = machine.is_open and not machine.roster.rifts and self._asked is not None
+        is_calm = machine.is_open and not (machine.roster.rifts or machine.log.degraded) and self._asked is not None
+        if not self._bell.empty():
+            return
         with contextlib.suppress(queue.Empty):
             if not (machine.takes_work or machine.is_stalled):
                 self._bell.get(timeout=_LOOK)
@@ -155,9 +158,6 @@ class Driver:
                 return
             entry = backlog.popleft() if backlog else entries.get()
             if type(entry) is Step:
-                if 0 < entry.stamp < self.cancelled_before:
-                    entry.failure = _CANCELLED
-                    self.tasks.failed_copies += 1
                 machine.add(entry)
             elif type(entry) is int:
                 self._free(entry)
@@ -167,6 +167,7 @@ class Driver:
             elif type(entry) is Barrier:
                 self._reach(entry)
             elif type(entry) is Amendment:
+                machine.forgive(entry.failure)
                 for handles in [[handle] for handle in machine.variables()] or [[]]:
                     machine.add(Step(entry, "", 0, handles, [], handles))
 
@@ -191,7 +192,7 @@ class Driver:
         if (value := read.value) is None or (crew := self.tasks.crew) is None:
             self._reads.pop(read, None)
         else:
-            read.crew = crew
+            read.crew, read.position = crew, self._machine.log.position
             read.poll = Poll(read.questions(crew, value), functools.partial(self._hear, read, crew))
 
     def _ask_again(self, crew: Crew) -> None:
@@ -218,6 +219,9 @@ class Driver:
         elif isinstance(answer.error(), TaskLostError) and not answer.op and read.tries < _MAX_TRIES:
             read.tries += 1  # A download may notice a loss before the link does.
             return self.post(self._retry, read, crew)
+        self.tasks.observed.append(read.position)
+        if value.meta is None and type(read) is Read and type(answer) is not Failure:
+            self.post(self._machine.log.resize, value.id, meta(*answer).stored, value.axis is not None)
         del value
         self._reads.pop(read, None)
         read.end(answer)
@@ -238,7 +242,7 @@ class Driver:
         machine = self._machine
         is_done = machine.is_open and machine.window.heard >= barrier.mark
         if is_done and (barrier.level != SETTLED or (machine.is_settled and not self.tasks.probes)):
-            barrier.set(machine.unseen)
+            barrier.set(next(iter(machine.unseen), None))
         return barrier.done
 
     def _refuse_all(self, failure: Failure) -> None:

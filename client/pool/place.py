@@ -189,7 +189,7 @@ class PoolPlace(Place):
 
     @property
     def copy_epoch(self) -> int:
-        return self.driver.tasks.failed_copies + self.driver.cancelled_before
+        return self.driver.tasks.failed_copies + self.driver.tasks.cancelled_before
 
     @property
     def obstacle(self) -> str:
@@ -208,7 +208,7 @@ class PoolPlace(Place):
         return barrier
 
     def cancel(self, stamp: int) -> None:
-        self.driver.cancelled_before = max(self.driver.cancelled_before, stamp)
+        self.driver.tasks.cancelled_before = max(self.driver.tasks.cancelled_before, stamp)
 
     def amend(self, seen: Failure | None, containers: Sequence[str]) -> None:
         self._put(Amendment(seen, containers))
@@ -294,7 +294,7 @@ class PoolPlace(Place):
             with transfers.attempt(crew.sessions):
                 shares = transfers.shares(value, crew, copy.axis, site)
                 step.work = Delivered(crew, shares, reading.resolve(value).shape, copy.axis)
-                step.kind, step.kept_by = Kind.ONCE, 0
+                step.kind = Kind.ONCE
                 self._put(step)
                 self.context.flush()
                 if not reading.is_failure(self._await(self._ask(Read, copy))) or crew.is_up:

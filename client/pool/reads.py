@@ -39,13 +39,13 @@ class Barrier(Wait):
 class Read(Wait):
     """A value's description. It keeps the value alive until it has its answer."""
 
-    __slots__ = ("crew", "poll", "site", "tries", "value")
+    __slots__ = ("crew", "poll", "position", "site", "tries", "value")
 
     def __init__(self, value: Value, behind: Callable[[], list[str]], site: int | None = None) -> None:
         """`site` is that of a copy to the client, which is poisoned like any other if its source cannot be reached."""
         super().__init__(value.place.name, behind)
         self.value: Value | None = value
-        self.site, self.tries = site, 0
+        self.site, self.tries, self.position = site, 0, 0
         self.crew: Crew | None = None
         self.poll: Poll | None = None
 

@@ -12,7 +12,7 @@ from farhand.client.values.value import Value
 from farhand.ops import sharding
 from farhand.ops.base import Meta, Op
 from farhand.ops.layouts import Options
-from farhand.protos import encoding
+from farhand.protos import encoding, wire
 from farhand.worker.storage import promises
 
 # First guesses at an op's seconds. The pool scales them by what it measures.
@@ -49,7 +49,8 @@ def route(signature: Signature, operands: Sequence[Any], options: Options) -> Ro
     described = [list(map(_described, metas)), axes, list(map(_described, results)), tuple(plan)]
     call = encoding.pack([op.name, signature.call.definition.attrs, scalars, *described])
     inputs = [known for known in metas if known is not None]
-    sizes = [max([x.stored for x in inputs], default=0) if known is None else known.stored for known in results]
+    guess = max([wire.MIB * (op.pattern == "once"), *(x.stored for x in inputs)])
+    sizes = [guess if known is None else known.stored for known in results]
     is_code = op.plugin or op.pattern in ("once", "map")
     cost = _cost(op, inputs, results, sizes) + (_PER_CALL if op.pattern in ("once", "map") else 0)
     return Routing(plan.results, tuple(gathered), call, _kind(op, attrs, inputs), cost, sizes, is_code)

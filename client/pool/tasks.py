@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ from farhand.protos.pools import Holding, Progress
 
 _log = logging.getLogger("farhand.client")
 _PROBE_EVERY = 5.0
+_LONGEST_PAUSE = 60.0  # Between two tries at making second copies again.
+_CANCELLED = Failure("CancelledError", "the work was cancelled before it started")
 
 
 def matching(context: ContextState, pattern: Device) -> list[TaskPlace]:
@@ -54,6 +57,8 @@ class Tasks:
         self.crew: Crew | None = None  # The latest.
         self.stale: dict[int, Failure] = {}  # By handle.
         self.recoveries = self.ops_replayed = self.failed_copies = 0
+        self.cancelled_before = 0  # A stamp, which users' threads raise.
+        self.observed = deque([0], maxlen=64)  # Links' threads add the log's position as of each answer to the user.
         self.probes: set[tuple[int, int]] = set()  # The rifts that are being tried.
         self._places: dict[int, TaskPlace] = {}  # By serial: those that match, and any that a message may yet name.
         self._candidates: list[TaskPlace] = []
@@ -61,6 +66,7 @@ class Tasks:
         self._sheddings: dict[Session, int] = {}  # For each that has been a member.
         self._marks: dict[int, Poll | None] = {}  # None for one that has to be asked again.
         self._began = self._probed = 0.0
+        self._protect_at, self._pause = 0.0, 0.5
         self._has_warned = False
 
     def observe(self) -> None:
@@ -81,6 +87,18 @@ class Tasks:
                 self.mark(mark)
         if self.machine.roster.rifts and time.monotonic() > self._probed + _PROBE_EVERY:
             self.probe()
+
+    def protect_if_due(self) -> None:
+        """Tries again to make second copies for which there was no room, less often each time."""
+        now, machine = time.monotonic(), self.machine
+        if not machine.log.degraded or machine.window.has_keeps:
+            self._protect_at = 0.0
+        elif not self._protect_at:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._protect_at = now + self._pause
+        elif now >= self._protect_at:
+            self._protect_at = 0.0
+            machine.snapshot()
 
     def probe(self) -> None:
         """Has each pair of tasks that could not reach each other try again, from the side that is not at work."""
@@ -138,6 +156,10 @@ class Tasks:
                 session.purge()
 
     def run(self, step: Step) -> None:
+        """In a replay too, a cancel takes whatever nobody can know to have run."""
+        if 0 < step.stamp < self.cancelled_before and not step.failure and step.position > max(self.observed.copy()):
+            step.failure = _CANCELLED
+            self.failed_copies += 1
         self._crew.run(step)
 
     def free(self, handle: int) -> None:
@@ -149,8 +171,8 @@ class Tasks:
     def restore(self, items: Sequence[tuple[int, int]]) -> None:
         self._crew.send(Restore(self._crew.number, items))
 
-    def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool) -> None:
-        self._crew.send(Replay(self._crew.number, items, is_recovery))
+    def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool, fits: bool) -> None:
+        self._crew.send(Replay(self._crew.number, items, is_recovery, fits))
 
     def release(self, members: Sequence[int], keep: int, handle: int) -> None:
         for place in filter(None, map(self._places.get, members)):
@@ -209,6 +231,9 @@ class Tasks:
                 self._device,
             )
 
+    def cannot_grow(self) -> None:
+        _log.warning("the pool %s leaves tasks out for now, since there is no room to move its blocks", self._device)
+
     @property
     def _crew(self) -> Crew:
         assert self.crew is not None
@@ -243,6 +268,8 @@ class Tasks:
         elif kind == pools.FAILED:
             self.failed_copies += 1
             self.machine.hear_failure(*details)
+        elif kind == pools.NOT_UPDATED:
+            self.machine.hear_lost_update(*details)
         else:
             self.machine.hear_no_room(*details)
 

@@ -1,5 +1,6 @@
 """A lost task costs a pool time and not data, and what is beyond repair is an error."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -20,21 +21,16 @@ A = np.random.default_rng(0).random((70, 5))
 LARGE = np.random.default_rng(1).random((700, 500))
 
 
-@pytest.fixture(scope="module")
-def three(tmp_path_factory):
-    with gated_cluster(3, data_dirs=[tmp_path_factory.getbasetemp()]) as cluster:
+@pytest.fixture
+def three(tmp_path):
+    with gated_cluster(3, data_dirs=[tmp_path]) as cluster:
         yield cluster
 
 
 @pytest.fixture
 def ctx(three):
-    """The test may kill, pause and part the workers. The next one gets them back."""
     with fh.connect(three, failure_timeout=FAILURE_TIMEOUT) as context:
         yield context
-        three.heal()
-        for task in TASKS:
-            if not context.is_alive(task):
-                three.restart(task)
 
 
 @pytest.fixture
@@ -347,3 +343,92 @@ def test_a_wait_outlives_a_kill_and_ends_with_the_context(three, ctx, pool):
     three.resume(TASK_0)
     with pytest.raises(FailedPreconditionError, match="closed"):
         waiting.result()
+
+
+def test_the_pools_thread_misses_no_call_that_comes_while_it_works(ctx, pool):
+    x = fh.ones(3, device=pool)
+    for _ in range(100):
+        for _ in range(300):
+            x = x[:]
+        assert Background(pool.stats).result().recoveries == 0
+
+
+@pytest.mark.parametrize("tolerate", [0, 1])
+def test_a_join_needs_little_room_and_leaves_views_as_views(tolerate):
+    with fh.LocalCluster({"worker": 2}, memory_limit=17 * MIB) as cluster, fh.connect(cluster) as ctx:
+        pool = ctx.pool(tolerate=tolerate)
+        tensors = [fh.arange(MIB // 8, device=pool) + index for index in range(30)]
+        views = [x[start:][::1] for x in tensors for start in (1, 2)]
+        cluster.add("worker")
+        pool.settle()
+        assert pool.tasks == TASKS and pool.stats().recoveries == 0
+        assert sum(ctx.stats(task).live_bytes for task in TASKS) == 30 * MIB
+        assert [x[0].item() for x in views] == [index + start for index in range(30) for start in (1, 2)]
+
+
+def test_a_silent_task_is_waited_for_if_the_others_cannot_hold_its_share():
+    with fh.LocalCluster({"worker": 2}, memory_limit=16 * MIB) as cluster:
+        with fh.connect(cluster, failure_timeout=FAILURE_TIMEOUT) as ctx:
+            x = fh.ones(10 * MIB, dtype=fh.uint8, device=ctx.pool())
+            y = x + 1
+            ctx.sync()
+            cluster.pause(TASK_1)
+            with pytest.raises(UnavailableError):
+                y.numpy()
+            cluster.resume(TASK_1)
+            assert (x.min().item(), y.min().item()) == (1, 2)
+
+
+def test_protection_outlasts_a_hopeless_op_and_comes_back_by_itself(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(MIB // 2))
+    with fh.LocalCluster({"worker": 2}, memory_limit=20 * MIB, data_dirs=[tmp_path]) as cluster:
+        with fh.connect(cluster) as ctx:
+            pool = ctx.pool()
+            x, total = fh.asarray(np.ones(MIB), device=pool), 0
+            with pytest.raises(MemoryError):
+                (x[:, None] * x[:100]).sum().item()
+            for _ in range(20):
+                total = total + fh.load(tmp_path / "x.npy", device=pool).sum()
+            assert total.item() == 10 * MIB and pool.stats().protected
+            assert fh.ones(14 * MIB, dtype=fh.uint8, device=TASK_0)[0].item() == 1
+            assert not pool.stats().protected
+            wait_until(lambda: pool.stats().protected)
+
+
+def test_a_frozen_task_stalls_neither_a_copy_into_the_pool_nor_for_a_remote_object(three, ctx, pool):
+    source, kept = fh.asarray(A, device=TASK_1), fh.call(list, device=pool, keep=True)
+    pool.settle()
+    three.pause(TASK_0)
+    np.testing.assert_array_equal(source.to_device(pool).numpy(), A)
+    with pytest.raises(StaleHandleError):
+        fh.call(len, kept, device=pool)
+
+
+def test_a_replay_does_not_run_what_was_cancelled_just_before_the_kill(three, ctx, pool, gate):
+    v = fh.Variable(A, device=pool)
+    ctx.sync()
+    gate.hold(fh.ones(1, device=TASK_0))
+    for _ in range(5):
+        v.assign_add(1.0)
+    ctx.cancel()
+    three.kill(TASK_2)
+    wait_until(lambda: TASK_2 not in pool.tasks)
+    gate.open()
+    with pytest.raises(CancelledError):
+        v.numpy()
+    np.testing.assert_array_equal(v.numpy(), A)
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_failed_update_of_a_dropped_variable_is_raised_once(three, ctx, pool, is_seen):
+    v = fh.Variable(np.arange(6), device=pool)
+    v **= fh.asarray([1, 1, 1, 1, 1, -1], device=pool)
+    result = v + 1
+    del v
+    with pytest.raises(ValueError, match="negative") if is_seen else contextlib.nullcontext():
+        result.numpy() if is_seen else pool.settle()
+    three.restart(TASK_1)
+    pool.settle()
+    with contextlib.nullcontext() if is_seen else pytest.raises(ValueError, match="negative"):
+        ctx.sync()
+    ctx.sync()

@@ -25,7 +25,7 @@ def test_a_replay_that_leaves_out_an_update_is_caught(monkeypatch):
     monkeypatch.setattr(
         rebuild,
         "_in_order",
-        lambda kept, steps: in_order(kept, [x for x in steps if not x.work or not x.work.is_update]),
+        lambda kept, steps, size: in_order(kept, [x for x in steps if not x.work or not x.work.is_update], size),
     )
     with pytest.raises(AssertionError, match="wrong value"):
         play(range(500))

@@ -255,7 +255,7 @@ class World:
     def restore(self, items):
         self.send("restore", items)
 
-    def replay(self, items, is_recovery):
+    def replay(self, items, is_recovery, fits):
         self.send("replay", items)
 
     def release(self, members, keep, handle):

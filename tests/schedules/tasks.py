@@ -171,7 +171,7 @@ class Task:
         if what == "stock":
             answer = self.passed, {item: _holding(*entry) for item, entry in self.shelf.items()}
         else:
-            answer = Progress(self.seconds, 0.0, 1 << 40, None) if what == "mark" else self.store[arguments[0]]
+            answer = Progress(self.seconds, 0.0, 1 << 40) if what == "mark" else self.store[arguments[0]]
         self.outbox.append(("answer", poll, answer))
 
 

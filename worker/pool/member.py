@@ -26,6 +26,7 @@ from farhand.worker.pool.recovery import keeping
 from farhand.worker.pool.recovery.shelf import Shelf
 from farhand.worker.pool.team import Team
 from farhand.worker.storage import promises, variables
+from farhand.worker.storage.memory import total_bytes
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.transfers.mail import Mail
 
@@ -100,8 +101,9 @@ class Member:
 
     def _progress(self, team: int) -> tuple[Any, ...]:
         seat = self._seats[team]
-        unseen = seat.team.owner.first_unseen()
-        return tuple(pools.Progress(seat.seconds, seat.keeping, self._store.memory.room, unseen))
+        memory = self._store.memory
+        copies = 0 if memory.limit is None else sum(total_bytes(reserve.copies()) for reserve in tuple(memory.reserves))
+        return tuple(pools.Progress(seat.seconds, seat.keeping, memory.room + copies))
 
     def _adopt(self, order: Adopt) -> None:
         seat, rows = self._seats[order.team], self._store.get(order.rows)
@@ -165,7 +167,9 @@ class Member:
             if self._is_over(seat):
                 return self._skip(known, order)
         post.end_op()
-        if failure is not None and seat.heals and (inherited is None or not order.outputs):
+        if failure is not None and not order.outputs:
+            self._notify((pools.NOT_UPDATED, seat.number, order.position, failure._replace(update=True)))
+        if failure is not None and (inherited is None or not order.outputs):
             self._notify((pools.FAILED, seat.number, order.position, failure))
         tally.ran += failure is None
         for handle, value in zip(order.outputs, [failure] * len(order.outputs) if failure else results, strict=True):
@@ -179,7 +183,7 @@ class Member:
     def _perform(
         self, seat: _Seat, known: calls.Known, order: RunOnPool, operands: list[Any], failure: Failure | None
     ) -> list[Any]:
-        if seat.replay is not None:
+        if seat.replay is not None and seat.replay.is_recovery:
             self._executor.counters.pool_replayed_ops += 1
             self._faults.during("replay")
         if known.call is None:
@@ -241,7 +245,9 @@ class Member:
 
     def _restore(self, order: Restore) -> None:
         seat = self._seats[order.team]
-        if (failure := self._together(seat, lambda: keeping.restore(seat.team, seat.shelf, order.items))) is not None:
+        with self._store.memory.overdrawing(seat.replay is not None and seat.replay.fits):
+            failure = self._together(seat, lambda: keeping.restore(seat.team, seat.shelf, order.items))
+        if failure is not None:
             for _, handle in order.items:
                 self._store.put(handle, failure)
 

@@ -236,5 +236,5 @@ class Service:
                 counters.add(counted)
         held = usage(self._task, (value for session in sessions for value in session.store.contents()))
         backlog = sum(session.backlog for session in sessions)
-        copies = total_bytes(array for reserve in tuple(self._task.memory.reserves) for array in reserve.arrays())
+        copies = total_bytes(array for reserve in tuple(self._task.memory.reserves) for array in reserve.copies())
         return Figures(counters, *held, len(sessions), backlog, self._reconnects, copies)

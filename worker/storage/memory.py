@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import sys
@@ -87,7 +86,10 @@ class Reserve(Protocol):
     """Arrays that are held in case of a loss, and that give way to any other use of the memory."""
 
     def arrays(self) -> list[NDArray[Any]]:
-        """Its second copies."""
+        """All that `shed` would let go of."""
+
+    def copies(self) -> list[NDArray[Any]]:
+        """What it holds for other tasks."""
 
     def shed(self) -> bool:
         """Drops what it can, on any thread. Returns whether there was anything."""
@@ -95,6 +97,7 @@ class Reserve(Protocol):
 
 class _Patience(threading.local):
     waiter: Waiter | None = None
+    may_overdraw = False
 
 
 class Memory:
@@ -127,11 +130,27 @@ class Memory:
             return self.limit - self.used
         return min(_available(self._machine), self._machine - self.used) - self._machine // 10
 
+    def can_take(self, nbytes: int) -> bool:
+        return self._patience.may_overdraw or nbytes <= self.room
+
     def shed_for(self, nbytes: int) -> bool:
         """Drops the reserves if an allocation would not fit beside them. Returns whether it dropped any."""
         if not self.reserves or (self.limit is None and nbytes < wire.MIB) or max(nbytes, MIN_ARRAY_BYTES) <= self.room:
             return False
-        return sum([reserve.shed() for reserve in tuple(self.reserves)]) > 0
+        reserves = tuple(self.reserves)
+        most = sum(max(owner(x).nbytes, MIN_ARRAY_BYTES) for reserve in reserves for x in reserve.arrays())
+        if self.limit is not None and nbytes > self.room + most and not self._patience.may_overdraw:
+            return False  # It will be refused anyway.
+        return sum([reserve.shed() for reserve in reserves]) > 0
+
+    @contextlib.contextmanager
+    def overdrawing(self, allowed: bool) -> Iterator[None]:
+        """In this block, the limit refuses this thread nothing."""
+        self._patience.may_overdraw = allowed
+        try:
+            yield
+        finally:
+            self._patience.may_overdraw = False
 
     @contextlib.contextmanager
     def waiting_with(self, waiter: Waiter | None) -> Iterator[None]:
@@ -156,7 +175,7 @@ class Memory:
         self.shed_for(nbytes)
         if self.limit is not None:
             if self._used + nbytes > self.limit:
-                self.await_room(functools.partial(self.shortfall, nbytes))
+                self._await_room_for(nbytes)
             with self._lock:
                 self._check_limit(nbytes)
 
@@ -175,7 +194,7 @@ class Memory:
         nbytes = max(buffer.nbytes, MIN_ARRAY_BYTES)
         if self.limit is not None and self._used + nbytes > self.limit and not self._counts(buffer):
             self.shed_for(nbytes)
-            self.await_room(functools.partial(self.shortfall, nbytes))
+            self._await_room_for(nbytes)
         with self._lock:
             if not self._counts(buffer):
                 self._check_limit(nbytes)
@@ -189,6 +208,13 @@ class Memory:
         self.check(math.prod(shape) * dtype.itemsize)
         array: NDArray[Any] = self.track(np.empty(shape, dtype))
         return array
+
+    def _await_room_for(self, nbytes: int) -> None:
+        def shortfall() -> int:
+            self.shed_for(nbytes)  # What has been freed since may make that worthwhile.
+            return self.shortfall(nbytes)
+
+        self.await_room(shortfall)
 
     def _counts(self, buffer: NDArray[Any]) -> bool:
         known = self._buffers.get(id(buffer))
@@ -204,7 +230,7 @@ class Memory:
 
     def _check_limit(self, nbytes: int) -> None:
         used = self._collect()
-        if self.limit is not None and used + nbytes > self.limit:
+        if self.limit is not None and used + nbytes > self.limit and not self._patience.may_overdraw:
             raise ResourceExhaustedError(
                 f"it needs {nbytes:,} bytes, and the task holds {used:,} of its memory limit of {self.limit:,}. "
                 "Drop some tensors, or raise --memory-limit"

@@ -61,7 +61,7 @@ class Step:
     held: int = 0  # The bytes that `work` takes on the client.
     is_code: bool = False  # A user's function or a plugin's op.
     weight: object = None  # It is dropped with `work`.
-    stamp: int = 0  # When it was issued, for a cancel to go by. Zero if it cannot be cancelled.
+    stamp: int = 0  # When it was issued, for a cancel to go by. Zero once it cannot be cancelled.
     failure: Failure | None = None
     position: int = 0
     inputs: Sequence[Fact] = ()
@@ -100,7 +100,7 @@ class Log:
         live = self.live
         step.position = self.position = self.position + 1
         step.facts += [live[handle].successor() for handle in step.rewrites if handle in live]
-        if self._has_history and step.facts:
+        if step.facts and (self._has_history or self._is_shallow_view(step)):
             step.inputs = [live[handle] for handle in step.reads if handle in live]
             for fact in step.inputs:
                 fact.users += 1
@@ -121,6 +121,13 @@ class Log:
             fact.is_live = False
             self._count(fact, 1)
             self._let_go([fact])
+
+    def resize(self, handle: int, size: int, is_split: bool) -> None:
+        """For a value whose shape depended on the data."""
+        if (fact := self.live.get(handle)) is not None:
+            self._count(fact, -1)
+            fact.size, fact.is_split = size, is_split
+            self._count(fact, 1)
 
     def recost(self, step: Step, cost: float) -> None:
         if step.users:
@@ -192,6 +199,16 @@ class Log:
             unused.append(fact)
         self._let_go(unused)
 
+    def _is_shallow_view(self, step: Step) -> bool:
+        """Even with no history these are noted, so that they are views again after a change of team."""
+        if step.kind is not Kind.CHEAP or not step.reads or (base := self.live.get(step.reads[0])) is None:
+            return False
+        for _ in range(_MAX_RECIPE_DEPTH):
+            if base.step is None or not base.step.inputs:
+                return True
+            base = base.step.inputs[0]
+        return False
+
     def _set_keeps(self, fact: Fact, keeps: tuple[Keep, ...]) -> None:
         self._count(fact, -1)
         fact.keeps = keeps
@@ -236,6 +253,14 @@ def _to_copy(fact: Fact) -> int:
     if not fact.is_split or (fact.keeps and fact.keeps[-1].is_whole):
         return 0
     return 0 if fact.step is not None and fact.step.kind is Kind.CHEAP else fact.size
+
+
+def is_view_of_living(fact: Fact, depth: int = 0) -> bool:
+    """Whether a few steps that move next to nothing make it from living values, whose memory it shares."""
+    step = fact.step
+    if step is None or step.kind is not Kind.CHEAP or not step.inputs or depth >= _MAX_RECIPE_DEPTH:
+        return False
+    return all(x.is_live or is_view_of_living(x, depth + 1) for x in step.inputs)
 
 
 def _is_recipe(fact: Fact, depth: int) -> bool:

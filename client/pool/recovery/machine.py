@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from farhand.client.pool.recovery import rebuild
-from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step
+from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step, is_view_of_living
 from farhand.client.pool.recovery.rebuild import Action, Stock
 from farhand.client.pool.recovery.roster import Roster, Status, Task
 from farhand.client.pool.recovery.window import Window
@@ -28,6 +28,8 @@ from farhand.protos.errors import Failure
 from farhand.protos.pools import Progress
 
 MAX_STRIKES = 3
+_KEPT_FAILURES = 1024
+_GROUP_BYTES = 32 * wire.MIB
 _HEAVY = 0.002  # After one death, an op that takes this many seconds is replayed by itself.
 
 
@@ -62,7 +64,7 @@ class Orders(Protocol):
     def free(self, handle: int) -> None: ...
     def keep(self, keep: int, handles: Sequence[int], holders: Sequence[Sequence[int]]) -> None: ...
     def restore(self, items: Sequence[tuple[int, int]]) -> None: ...
-    def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool) -> None: ...
+    def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool, fits: bool) -> None: ...
     def release(self, members: Sequence[int], keep: int, handle: int) -> None: ...
 
     def mark(self, mark: int) -> None:
@@ -76,6 +78,7 @@ class Orders(Protocol):
 
     def changed(self, change: Change) -> None: ...
     def lacks_room(self) -> None: ...
+    def cannot_grow(self) -> None: ...
 
 
 class Machine:
@@ -88,12 +91,13 @@ class Machine:
         self.members: Sequence[int] = ()  # Empty between two teams.
         self.is_stalled = False
         self._was_busy = False  # Whether a team was dissolved with work unconfirmed.
-        self.unseen: Failure | None = None  # As of the last mark.
+        self.unseen: dict[Failure, None] = {}  # Failed updates that the user has not been told of.
+        self._forgiven: dict[Failure, int] = {}  # The latest that they have, each with the log's position then.
         self.snapshots = 0
         self._change: Change | None = Change()
         self._held: dict[int, Fact] = {}  # What the team's handles stand for, once it has run what it was sent.
         self._todo: deque[Action] = deque()
-        self._last_replay_mark = self._awaited_mark = self._snapshot_mark = 0
+        self._last_replay_mark = self._awaited_mark = self._snapshot_mark = self._join_mark = 0
         self._is_broken = self._has_retried = False
         self._attempt = 0
         self._tried: object = None
@@ -183,6 +187,18 @@ class Machine:
         if (step := self.log.steps.get(position)) is not None and step.failure is None:
             step.failure = failure
 
+    def hear_lost_update(self, position: int, failure: Failure) -> None:
+        if position > self._forgiven.get(failure, 0) and len(self.unseen) < _KEPT_FAILURES:
+            self.unseen[failure] = None
+
+    def forgive(self, failure: Failure | None) -> None:
+        if failure is not None:
+            self.unseen.pop(failure, None)
+            self._forgiven.pop(failure, None)
+            self._forgiven[failure] = self.log.position
+            if len(self._forgiven) > _KEPT_FAILURES:
+                del self._forgiven[next(iter(self._forgiven))]
+
     def hear_no_room(self, number: int) -> None:
         if (keep := self.log.keeps.get(number)) is not None and keep.is_whole:
             self.log.degrade([keep])
@@ -198,7 +214,6 @@ class Machine:
         for keep in keeps:
             self.log.secure(keep)
         self._room = min(answer.room for answer in answers)
-        self.unseen = next((answer.unseen for answer in answers if answer.unseen), None)
         if was_snapshotting and self.window.heard >= self._snapshot_mark:
             self._outlived_floor = self.log.outlived
         is_short = any(keep in self.log.degraded for keep in keeps)
@@ -227,12 +242,15 @@ class Machine:
         log, passed = self.log, max(last for last, _ in stocks.values())
         for fact in [x for x in log.unsecured if x.step is not None and x.step.kept_by <= passed]:
             log.cut(fact)
-        plan = rebuild.plan(log, [stocks[serial][1] for serial in self.roster.chosen])
-        absent = {serial for keep in log.keeps.values() for serial in keep.members} - set(self.roster.chosen)
-        if plan.lost and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
+        chosen, limit = self.roster.chosen, self.roster.memory_limit(self.roster.chosen)
+        plan = rebuild.plan(log, [stocks[serial][1] for serial in chosen], int(min(_GROUP_BYTES, limit / 16)))
+        fits = limit == math.inf or plan.peak(len(chosen)) <= limit
+        absent = {serial for keep in log.keeps.values() for serial in keep.members} - set(chosen)
+        is_short = not fits or any(fact.handle not in plan.bound for fact in plan.lost)
+        if is_short and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
             self.is_stalled = True
         else:
-            self._begin_replay(plan)
+            self._begin_replay(plan, fits or not absent)
 
     def advance(self) -> None:
         if self.members:
@@ -261,18 +279,24 @@ class Machine:
             return
         self.is_stalled = False
         if self._change is None and self._wants_others():
-            if not self.window.is_empty:
+            if not self._join_mark:
+                self._join_mark = self.mark(anyway=True)
+            elif not self.window.is_empty:
                 self.mark()
             elif self._has_room_for(self.roster.chosen):
                 self._dissolve(is_loss=False)
             else:
-                self._join_below = self.log.live_bytes * 0.75
+                self._join_below, self._join_mark = self.log.live_bytes * 0.75, 0
+                self._orders.cannot_grow()
+        else:
+            self._join_mark = 0
 
     def _has_room_for(self, members: Sequence[int]) -> bool:
         """A task holds a value's old rows until it has the new ones, and a new task needs room for its share."""
-        sizes = [fact.size // len(members) for fact in self.log.live.values() if fact.is_split]
-        limits = [self.roster.tasks[serial].memory_limit for serial in members if serial not in self.members]
-        return not sizes or (max(sizes) <= self._room and all(x is None or sum(sizes) <= x for x in limits))
+        facts = [fact for fact in self.log.live.values() if fact.is_split and not is_view_of_living(fact)]
+        sizes = [fact.size // len(members) for fact in facts]
+        limit = self.roster.memory_limit([serial for serial in members if serial not in self.members])
+        return not sizes or (max(sizes) <= self._room and sum(sizes) <= limit)
 
     def _dissolve(self, *, is_loss: bool) -> None:
         log, change = self.log, self._change or Change()
@@ -292,7 +316,7 @@ class Machine:
         salvage = log.keep(self._held.values(), self.members, is_salvage=True)
         self._orders.dissolve(salvage.number, list(self._held))
         self._change, self.members, self._held, self._is_broken, self._tried = change, (), {}, False, None
-        self._awaited_mark = self._snapshot_mark = 0
+        self._awaited_mark = self._snapshot_mark = self._join_mark = 0
         self._join_below = math.inf
         self._todo.clear()
 
@@ -306,7 +330,7 @@ class Machine:
                 problem = f"{step.strikes} tasks died one after another while they ran it, so it is not tried again"
                 step.failure = Failure("Error", problem, None, "", step.name, step.site)
 
-    def _begin_replay(self, plan: rebuild.Plan) -> None:
+    def _begin_replay(self, plan: rebuild.Plan, fits: bool) -> None:
         log, change = self.log, self._change
         assert change is not None
         self.members, self.is_stalled = self.roster.chosen, False
@@ -323,9 +347,9 @@ class Machine:
             log.record(step := Step(None, fact.name, fact.site, (), [], [fact.handle], failure=failure))
             self._todo.append(step)
         change.lost += len(plan.lost)
-        change.is_recovery |= bool(plan.lost) or any(keep is None for keep in plan.sources.values())
+        change.is_recovery |= bool(plan.lost)
         items = [(keep.number, fact.handle) for fact, keep in plan.sources.items() if keep is not None]
-        self._orders.replay(items, change.is_recovery)
+        self._orders.replay(items, change.is_recovery, fits)
         self._replay_some()
 
     def _replay_some(self) -> None:
@@ -351,7 +375,7 @@ class Machine:
                 self._keep([fact for _, fact in action])
             todo.popleft()
         if not todo:
-            self._orders.replay(None, change.is_recovery)
+            self._orders.replay(None, change.is_recovery, False)
             self._last_replay_mark = self.mark(anyway=True)
 
     def _run(self, step: Step) -> None:

@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step
-from farhand.protos import pools, wire
+from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step, is_view_of_living
+from farhand.protos import pools
 from farhand.protos.pools import Holding
 
 GROUP_VALUES = 1024  # The most in one instruction.
-_GROUP_BYTES = 32 * wire.MIB  # A group is laid out anew before its old layout can give way.
 
 Stock = Mapping[tuple[int, int], Holding]  # One task's, by keep and handle.
 Group = list[tuple[Keep, Fact]]  # To be restored together.
@@ -23,10 +22,32 @@ class Plan(NamedTuple):
     actions: list[Action]
     sources: dict[Fact, Keep | None]  # For all that it brings back. None means that its step runs again.
     lost: list[Fact]
+    bound: set[int]  # The handles of objects that cannot leave their task.
+
+    def peak(self, tasks: int) -> int:
+        """About the most that one task holds on the way."""
+        held: dict[int, int] = {}
+        total = most = 0
+        for action in self.actions:
+            if isinstance(action, int):
+                total -= held.pop(action, 0)
+                continue
+            if isinstance(action, list):
+                facts = [fact for _, fact in action]
+            else:  # A view takes nothing, and a write takes the place of its target.
+                is_view = action.kind is Kind.CHEAP and bool(action.inputs)
+                facts = [] if is_view else [x for x in action.facts if x.handle not in action.rewrites]
+                total -= sum(held.pop(handle, 0) for handle in action.rewrites if facts)
+            for fact in facts:
+                size = fact.size // (tasks if fact.is_split else 1)
+                total += size - held.get(fact.handle, 0)
+                held[fact.handle] = size
+            most = max(most, total)
+        return most
 
 
-def plan(log: Log, stocks: Sequence[Stock]) -> Plan:
-    """`stocks` are those of the new team's members, by rank."""
+def plan(log: Log, stocks: Sequence[Stock], group_bytes: int) -> Plan:
+    """`stocks` are those of the new team's members, by rank. A group is laid out anew before its old layout can go."""
     tainted: set[Step | None] = set()  # Steps that failed, or may have inherited a failure, on some task.
     runnable: set[Step | None] = set()
 
@@ -44,7 +65,7 @@ def plan(log: Log, stocks: Sequence[Stock]) -> Plan:
         """Results of two runs of one step must not be mixed."""
         if (step := fact.step) is not None and step.kind is Kind.ONCE and step in runnable:
             return shelved(fact) if all(shelved(x) for x in step.facts if x.step is step) else None
-        return shelved(fact)
+        return None if fact.is_split and step in runnable and is_view_of_living(fact) else shelved(fact)
 
     def is_available(fact: Fact) -> bool:
         return fact.step in runnable or source(fact) is not None
@@ -65,10 +86,11 @@ def plan(log: Log, stocks: Sequence[Stock]) -> Plan:
                 wanted += fact.step.inputs
     restores = [(keep, fact) for fact, keep in sources.items() if keep is not None]
     lost = [fact for fact in log.live.values() if fact not in sources]
-    return Plan(_with_frees(_in_order(restores, steps), log), sources, lost)
+    bound = {item[1] for stock in stocks for item, holding in stock.items() if holding.needs == pools.FIRST_RANK}
+    return Plan(_with_frees(_in_order(restores, steps, group_bytes), log), sources, lost, bound)
 
 
-def _in_order(restores: Group, steps: Iterable[Step]) -> list[Step | Group]:
+def _in_order(restores: Group, steps: Iterable[Step], group_bytes: int) -> list[Step | Group]:
     """Restores come first, so that the pool is soon protected. One whose handle has other uses must keep its place."""
     uses = Counter([fact.handle for _, fact in restores] + [fact.handle for step in steps for fact in step.facts])
     timed: list[tuple[float, Step | Group]] = [(step.position, step) for step in steps]
@@ -77,7 +99,7 @@ def _in_order(restores: Group, steps: Iterable[Step]) -> list[Step | Group]:
     nbytes = 0
     for keep, fact in restores:
         if uses[fact.handle] == 1:
-            if not groups or len(groups[-1]) >= GROUP_VALUES or nbytes + fact.size > _GROUP_BYTES:
+            if not groups or len(groups[-1]) >= GROUP_VALUES or nbytes + fact.size > group_bytes:
                 groups.append([])
                 nbytes = 0
             groups[-1].append((keep, fact))

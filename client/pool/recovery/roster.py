@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -38,6 +39,10 @@ class Roster:
         while rifts := [pair for pair in self.rifts if pair[0] in chosen and pair[1] in chosen]:
             chosen.remove(_most_to_blame(rifts, self.veterans))
         self.chosen = tuple(sorted(chosen, key=lambda serial: serial not in self.veterans[:1]))
+
+    def memory_limit(self, members: Sequence[int]) -> float:
+        """The lowest."""
+        return min([x for serial in members if (x := self.tasks[serial].memory_limit) is not None], default=math.inf)
 
     def holders(self, members: Sequence[int], copies: int) -> Sequence[Sequence[int]]:
         return holders(tuple([self.tasks[serial].host for serial in members]), copies)

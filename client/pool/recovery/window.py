@@ -92,7 +92,7 @@ class Window:
         if cost := sum(stretch.cost for stretch in done):
             for step in (step for stretch in done for step in stretch.steps):
                 self._log.recost(step, step.cost * seconds / cost)
-                step.strikes = 0
+                step.strikes = step.stamp = 0
             if max(cost, seconds) * 2 * _STRETCHES >= _SECONDS:
                 self.pace = max(0.25, seconds / sum(stretch.guessed for stretch in done))
         if (copied := sum(stretch.copied for stretch in done)) >= 2 * _HELD_BYTES:

@@ -139,7 +139,7 @@ def _placed(team: Team, leaf: Any, pieces: list[Piece]) -> Any:
         return team.memory.track(leaf)
 
     def own(array: NDArray[Any]) -> NDArray[Any]:
-        return team.keep(detached(array) if forms.stored_bytes(array) <= team.memory.room else array)
+        return team.keep(detached(array) if team.memory.can_take(forms.stored_bytes(array)) else array)
 
     pieces.sort(key=lambda piece: piece[0])
     return Part(leaf.shape, leaf.dtype, leaf.axis, leaf.cuts, [(start, own(array)) for start, array in pieces])

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from farhand.protos.pools import Holding
@@ -64,6 +65,12 @@ class Shelf:
             return self.passed, [(*item, *entry.holding) for item, entry in self._entries.items()]
 
     def arrays(self) -> list[NDArray[Any]]:
+        with self._lock:
+            entries = [entry for entry in self._entries.values() if not entry.firm]
+        wholes = [leaf for entry in entries for leaf in entry.frozen.leaves if isinstance(leaf, np.ndarray)]
+        return wholes + [array for entry in entries for rows in list(entry.rows.values()) for _, (_, array) in rows]
+
+    def copies(self) -> list[NDArray[Any]]:
         with self._lock:
             copies = [rows for entry in self._entries.values() for rows in list(entry.rows.values())[1:]]
         return [array for rows in copies for _, (_, array) in rows]
