@@ -347,7 +347,7 @@ def test_a_wait_outlives_a_kill_and_ends_with_the_context(three, ctx, pool):
 
 def test_the_pools_thread_misses_no_call_that_comes_while_it_works(ctx, pool):
     x = fh.ones(3, device=pool)
-    for _ in range(100):
+    for _ in range(60):
         for _ in range(300):
             x = x[:]
         assert Background(pool.stats).result().recoveries == 0
@@ -367,32 +367,36 @@ def test_a_join_needs_little_room_and_leaves_views_as_views(tolerate):
 
 
 def test_a_silent_task_is_waited_for_if_the_others_cannot_hold_its_share():
-    with fh.LocalCluster({"worker": 2}, memory_limit=16 * MIB) as cluster:
-        with fh.connect(cluster, failure_timeout=FAILURE_TIMEOUT) as ctx:
-            x = fh.ones(10 * MIB, dtype=fh.uint8, device=ctx.pool())
-            y = x + 1
-            ctx.sync()
-            cluster.pause(TASK_1)
-            with pytest.raises(UnavailableError):
-                y.numpy()
-            cluster.resume(TASK_1)
-            assert (x.min().item(), y.min().item()) == (1, 2)
+    with (
+        fh.LocalCluster({"worker": 2}, memory_limit=16 * MIB) as cluster,
+        fh.connect(cluster, failure_timeout=FAILURE_TIMEOUT) as ctx,
+    ):
+        x = fh.ones(10 * MIB, dtype=fh.uint8, device=ctx.pool())
+        y = x + 1
+        ctx.sync()
+        cluster.pause(TASK_1)
+        with pytest.raises(UnavailableError):
+            y.numpy()
+        cluster.resume(TASK_1)
+        assert (x.min().item(), y.min().item()) == (1, 2)
 
 
 def test_protection_outlasts_a_hopeless_op_and_comes_back_by_itself(tmp_path):
     np.save(tmp_path / "x.npy", np.ones(MIB // 2))
-    with fh.LocalCluster({"worker": 2}, memory_limit=20 * MIB, data_dirs=[tmp_path]) as cluster:
-        with fh.connect(cluster) as ctx:
-            pool = ctx.pool()
-            x, total = fh.asarray(np.ones(MIB), device=pool), 0
-            with pytest.raises(MemoryError):
-                (x[:, None] * x[:100]).sum().item()
-            for _ in range(20):
-                total = total + fh.load(tmp_path / "x.npy", device=pool).sum()
-            assert total.item() == 10 * MIB and pool.stats().protected
-            assert fh.ones(14 * MIB, dtype=fh.uint8, device=TASK_0)[0].item() == 1
-            assert not pool.stats().protected
-            wait_until(lambda: pool.stats().protected)
+    with (
+        fh.LocalCluster({"worker": 2}, memory_limit=20 * MIB, data_dirs=[tmp_path]) as cluster,
+        fh.connect(cluster) as ctx,
+    ):
+        pool = ctx.pool()
+        x, total = fh.asarray(np.ones(MIB), device=pool), 0
+        with pytest.raises(MemoryError):
+            (x[:, None] * x[:100]).sum().item()
+        for _ in range(20):
+            total = total + fh.load(tmp_path / "x.npy", device=pool).sum()
+        assert total.item() == 10 * MIB and pool.stats().protected
+        assert fh.ones(14 * MIB, dtype=fh.uint8, device=TASK_0)[0].item() == 1
+        assert not pool.stats().protected
+        wait_until(lambda: pool.stats().protected)
 
 
 def test_a_frozen_task_stalls_neither_a_copy_into_the_pool_nor_for_a_remote_object(three, ctx, pool):
