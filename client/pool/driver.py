@@ -77,6 +77,8 @@ class Driver:
 
     def look(self) -> None:
         """Returns once the thread has taken in what the links know now."""
+        if threading.current_thread() is self.thread:  # A handler of its log has called.
+            return
         self.post(lambda future: self._looks.append(future), future := Future(""))
         future.wait(lambda: future.done or self.end or self._context.closed)
 
@@ -167,7 +169,8 @@ class Driver:
             elif type(entry) is Barrier:
                 self._reach(entry)
             elif type(entry) is Amendment:
-                machine.forgive(entry.failure)
+                if entry.failure is not None:
+                    self.tasks.unseen.forgive(machine.log.position, entry.failure)
                 for handles in [[handle] for handle in machine.variables()] or [[]]:
                     machine.add(Step(entry, "", 0, handles, [], handles))
 
@@ -242,7 +245,7 @@ class Driver:
         machine = self._machine
         is_done = machine.is_open and machine.window.heard >= barrier.mark
         if is_done and (barrier.level != SETTLED or (machine.is_settled and not self.tasks.probes)):
-            barrier.set(next(iter(machine.unseen), None))
+            barrier.set(self.tasks.unseen.first)
         return barrier.done
 
     def _refuse_all(self, failure: Failure) -> None:

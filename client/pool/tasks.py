@@ -18,8 +18,10 @@ from farhand.client.events import source_lines
 from farhand.client.pool.answers import Poll
 from farhand.client.pool.crew import Crew
 from farhand.client.pool.recovery.log import Fact, Step
-from farhand.client.pool.recovery.machine import Change, Machine
+from farhand.client.pool.recovery.machine import Machine
+from farhand.client.pool.recovery.orders import Change
 from farhand.client.pool.recovery.roster import Status, Task
+from farhand.client.pool.recovery.unseen import Unseen
 from farhand.cluster.specs.address import split_address
 from farhand.cluster.specs.device import Device, matches
 from farhand.ops.devices import CPU
@@ -55,6 +57,7 @@ class Tasks:
         self._context, self._device, self._pattern, self._options, self._post = context, device, pattern, options, post
         self.machine = Machine(self, tolerate)
         self.crew: Crew | None = None  # The latest.
+        self.unseen = Unseen()
         self.stale: dict[int, Failure] = {}  # By handle.
         self.recoveries = self.ops_replayed = self.failed_copies = 0
         self.cancelled_before = 0  # A stamp, which users' threads raise.
@@ -269,7 +272,7 @@ class Tasks:
             self.failed_copies += 1
             self.machine.hear_failure(*details)
         elif kind == pools.NOT_UPDATED:
-            self.machine.hear_lost_update(*details)
+            self.unseen.note(*details)
         else:
             self.machine.hear_no_room(*details)
 

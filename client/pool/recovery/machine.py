@@ -15,11 +15,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
 
 from farhand.client.pool.recovery import rebuild
 from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step, is_view_of_living
+from farhand.client.pool.recovery.orders import Change, Orders
 from farhand.client.pool.recovery.rebuild import Action, Stock
 from farhand.client.pool.recovery.roster import Roster, Status, Task
 from farhand.client.pool.recovery.window import Window
@@ -28,7 +28,6 @@ from farhand.protos.errors import Failure
 from farhand.protos.pools import Progress
 
 MAX_STRIKES = 3
-_KEPT_FAILURES = 1024
 _GROUP_BYTES = 32 * wire.MIB
 _HEAVY = 0.002  # After one death, an op that takes this many seconds is replayed by itself.
 
@@ -44,43 +43,6 @@ class Limits:
     outlived_bytes: int = wire.MIB  # Beyond twice what the snapshot would move.
 
 
-@dataclass
-class Change:
-    """One change of team, with any that began before it had ended."""
-
-    missing: dict[int, None] = field(default_factory=dict)
-    is_recovery: bool = False
-    restored: int = 0  # In bytes.
-    replayed: set[int] = field(default_factory=set)  # Positions.
-    lost: int = 0
-
-
-class Orders(Protocol):
-    """Each returns at once. Those that name no members go to the present team."""
-
-    def form(self, members: Sequence[int]) -> None: ...
-    def dissolve(self, keep: int, handles: Sequence[int]) -> None: ...
-    def run(self, step: Step) -> None: ...
-    def free(self, handle: int) -> None: ...
-    def keep(self, keep: int, handles: Sequence[int], holders: Sequence[Sequence[int]]) -> None: ...
-    def restore(self, items: Sequence[tuple[int, int]]) -> None: ...
-    def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool, fits: bool) -> None: ...
-    def release(self, members: Sequence[int], keep: int, handle: int) -> None: ...
-
-    def mark(self, mark: int) -> None:
-        """Leads to `confirm`, unless the team is dissolved first."""
-
-    def take_stock(self, members: Sequence[int], attempt: int) -> None:
-        """Leads to `hear_stock`."""
-
-    def give_up(self, fact: Fact, change: Change) -> Failure:
-        """What a value that cannot be rebuilt becomes."""
-
-    def changed(self, change: Change) -> None: ...
-    def lacks_room(self) -> None: ...
-    def cannot_grow(self) -> None: ...
-
-
 class Machine:
     """The owner calls `advance` after whatever it has told it, and `add` only while it `is_open`."""
 
@@ -91,8 +53,6 @@ class Machine:
         self.members: Sequence[int] = ()  # Empty between two teams.
         self.is_stalled = False
         self._was_busy = False  # Whether a team was dissolved with work unconfirmed.
-        self.unseen: dict[Failure, None] = {}  # Failed updates that the user has not been told of.
-        self._forgiven: dict[Failure, int] = {}  # The latest that they have, each with the log's position then.
         self.snapshots = 0
         self._change: Change | None = Change()
         self._held: dict[int, Fact] = {}  # What the team's handles stand for, once it has run what it was sent.
@@ -186,18 +146,6 @@ class Machine:
     def hear_failure(self, position: int, failure: Failure) -> None:
         if (step := self.log.steps.get(position)) is not None and step.failure is None:
             step.failure = failure
-
-    def hear_lost_update(self, position: int, failure: Failure) -> None:
-        if position > self._forgiven.get(failure, 0) and len(self.unseen) < _KEPT_FAILURES:
-            self.unseen[failure] = None
-
-    def forgive(self, failure: Failure | None) -> None:
-        if failure is not None:
-            self.unseen.pop(failure, None)
-            self._forgiven.pop(failure, None)
-            self._forgiven[failure] = self.log.position
-            if len(self._forgiven) > _KEPT_FAILURES:
-                del self._forgiven[next(iter(self._forgiven))]
 
     def hear_no_room(self, number: int) -> None:
         if (keep := self.log.keeps.get(number)) is not None and keep.is_whole:
