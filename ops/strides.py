@@ -51,6 +51,8 @@ def of_result(op: Op, operands: Sequence[Any], attrs: dict[str, Any], shape: Sha
     first = operands[0]
     if op.view and isinstance(first, Meta):
         return _of_view(first, Step(op.name, attrs), shape)
+    if op.name == "nonzero":  # NumPy gives the columns of one matrix.
+        return _canonical(shape, [first.ndim])
     if op.in_place and first.strides is not None:
         return _without_gaps(shape, [stride or -(1 << 62) for stride in first.strides], fill=True)
     ordered = all(x.strides is None for x in operands if isinstance(x, Meta)) and op.name not in ("gather", "take")

@@ -98,7 +98,7 @@ class PoolPlace(Place):
             facts.append(Fact(value.id, size, axis is not None, op is variables.create, op.label, site))
             if known is None:
                 value.dtype = dtype
-                if op.pattern == "select":
+                if op.pattern in ("select", "nonzero"):
                     metas = [x.meta if type(x) is Value else x for x in operands]
                     value.order = functools.partial(strides.of_result, op, metas, call.attrs)
         given = [x.id if type(x) is Value else encoding.sealed(x) if type(x) is np.float64 else x for x in operands]

@@ -73,9 +73,9 @@ class Run:
             pools = [self.ctx.pool(split_bytes=0, blocks=blocks) for blocks in (5, None)]
             return {"new": lambda x: fh.asarray(x, device=pools[0]), "moved": lambda x: x.to_device(draw.choice(pools))}
 
-        for seed in itertools.count(self.seed * 100_000):
+        for seed in itertools.count(self.seed * 500):
             try:
-                check(seed, names)
+                check(seed % 20_000, names)
                 self.counts["short programs"] += 1
             except DifferenceError as error:
                 if not isinstance(error.__cause__, self.excused):

@@ -80,7 +80,7 @@ def check(seed, names):
                     break
                 if "it is a broadcast" in str(error) and re.search(r"\.(reshape|ravel)\(", "".join(lines)):
                     break
-                if re.match(r"(\w)\[[^]]*[<>][^]]*\] = \1\[", line):
+                if re.match(r"(\w)\[.*[<>] -?\d+\] = \1\[", line):
                     break
                 raise DifferenceError(
                     "\n".join([f"seed {seed}:", *lines, f"{type(error).__name__}: {error}"])
