@@ -346,6 +346,8 @@ class Context:
                 inside.update(_describe(self._followed), self._timeout)
             elif event in ("restart", "resume", "heal") and (link := inside.links.get(task)) is not None:
                 inside.is_alive(link)
+            elif event == "kill" and inside.pools and (link := inside.links.get(task)) is not None:
+                link.changes.wait(lambda: not link.session.up, time.monotonic() + 1)  # So that no pool seems protected.
             elif event == "inject":
                 inside.catch_up(task)
         except (FailedPreconditionError, TaskLostError):

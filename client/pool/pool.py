@@ -66,7 +66,7 @@ class Pool(Device):
         figures = (
             counts.recoveries,
             counts.ops_replayed,
-            machine.is_protected,
+            counts.is_protected,
             machine.snapshots,
             len(machine.log.steps),
         )

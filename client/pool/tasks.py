@@ -127,6 +127,12 @@ class Tasks:
         places, machine = self._places, self.machine
         return [places[serial].task for serial in machine.members or machine.roster.chosen if serial in places]
 
+    @property
+    def is_protected(self) -> bool:
+        """For any thread. A member that is being dialled again may be about to count as lost."""
+        crew, machine = self.crew, self.machine
+        return machine.is_protected and (crew is None or not machine.tolerate or all(x.up for x in crew.sessions))
+
     def absence(self) -> Failure:
         """Why the pool is stalled."""
         roster = self.machine.roster

@@ -436,3 +436,27 @@ def test_a_failed_update_of_a_dropped_variable_is_raised_once(three, ctx, pool, 
     with contextlib.nullcontext() if is_seen else pytest.raises(ValueError, match="negative"):
         ctx.sync()
     ctx.sync()
+
+
+def test_a_pool_says_at_once_whether_it_is_protected(three, pool):
+    assert pool.stats().protected
+    three.pause(TASK_1)  # So that no recovery can end.
+    three.kill(TASK_0)
+    assert not pool.stats().protected
+    three.resume(TASK_1)
+    pool.settle()
+    assert pool.stats().protected
+
+
+@pytest.mark.parametrize("split_bytes", [0, MIB])
+def test_a_task_that_wakes_does_not_put_an_old_save_over_a_new_one(three, ctx, tmp_path, split_bytes):
+    pool = ctx.pool(split_bytes=split_bytes)
+    x = fh.asarray(A, device=pool)
+    frozen = three.inject(TASK_0, "pause", op="save")
+    fh.save(tmp_path / "x.npy", x)
+    fh.save(tmp_path / "x.npy", -x)
+    assert frozen.fired
+    three.resume(TASK_0)
+    pool.settle()
+    assert pool.tasks == TASKS
+    np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), -A)

@@ -31,6 +31,7 @@ def as_if_sent(team: Team, array: Any) -> Any:
 def _once(job: Job) -> list[Any]:
     team = job.team
     operands = [layout.gather(team, x) for x in job.operands]
+    team.fence()
     result = job.op.compute(team.owner, *operands, **job.attrs) if team.rank == 0 else None
     if job.attrs.get("keep"):
         return [result or user_code.Kept(None)]
@@ -73,6 +74,7 @@ def _save(job: Job) -> Any:
             for _, array in layout.window(team, x, [(start, min(start + rows, x.shape[0])), *nobody]):
                 assert file is not None
                 file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        team.fence()
     return team.from_first([np.empty(0, np.uint8)])[0]
 
 

@@ -102,6 +102,11 @@ class Team:
     def all_gather(self, arrays: Arrays) -> list[list[NDArray[Any]]]:
         return self.all_to_all([arrays] * self.size)
 
+    def fence(self) -> None:
+        """Returns only if the others are still at this op. A task that wakes late must change nothing outside."""
+        for _ in range(2):  # Their first letters may have come before it froze.
+            self.all_gather(())
+
     def agreed(self, compute: Callable[[], Any]) -> list[NDArray[Any]]:
         """Arrays that every task can compute, and that must have the same bits on all."""
         found = compute() if self.alike or self.rank == 0 else ()

@@ -88,7 +88,11 @@ class Machine:
 
     @property
     def is_protected(self) -> bool:
-        return not self.tolerate or (self.is_open and len(self.members) > self.tolerate and not self.log.degraded)
+        if not self.tolerate or self.is_stalled:
+            return not self.tolerate
+        if (change := self._change) is not None:  # Through a join, the old second copies stay until there are new ones.
+            return change.was_protected and not change.is_recovery and len(self.roster.chosen) > self.tolerate
+        return len(self.members) > self.tolerate and not self.log.degraded
 
     def add(self, step: Step) -> None:
         self.snapshot_if_due()
@@ -247,7 +251,7 @@ class Machine:
         return not sizes or (max(sizes) <= self._room and sum(sizes) <= limit)
 
     def _dissolve(self, *, is_loss: bool) -> None:
-        log, change = self.log, self._change or Change()
+        log, change = self.log, self._change or Change(was_protected=self.is_protected)
         missing = [serial for serial in self.members if serial not in self.roster.chosen]
         change.is_recovery |= is_loss
         change.missing |= dict.fromkeys(missing)

@@ -16,6 +16,7 @@ class Change:
 
     missing: dict[int, None] = field(default_factory=dict)
     is_recovery: bool = False
+    was_protected: bool = True
     restored: int = 0  # In bytes.
     replayed: set[int] = field(default_factory=set)  # Positions.
     lost: int = 0
