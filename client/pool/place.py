@@ -287,35 +287,41 @@ class PoolPlace(Place):
 
     def _take_in(self, value: Value, site: int) -> Value:
         """It waits until the copy is protected, since the source may be the next task to be lost."""
+        relayed = False
         while True:
             value.place.check(value)
             crew = self._crew()
             copy, step = self._copy_step(value, site)
             with transfers.attempt(crew.sessions):
-                shares = transfers.shares(value, crew, copy.axis, site)
-                step.work = Delivered(crew, shares, reading.resolve(value).shape, copy.axis)
-                step.kind = Kind.ONCE
+                shares = transfers.shares(value, crew, copy.axis, site, relayed)
+                step.work, step.kind = Delivered(crew, shares, reading.resolve(value).shape, copy.axis), Kind.ONCE
                 self._put(step)
                 self.context.flush()
-                if not reading.is_failure(self._await(self._ask(Read, copy))) or crew.is_up:
+                if not reading.is_failure(answer := self._await(self._ask(Read, copy))):
                     return copy
+                if crew.is_up and (relayed or not _is_cut_off(answer)):
+                    return copy
+                relayed |= crew.is_up
 
     def _hand_out(self, value: Value, target: Place, site: int) -> Value:
         """It waits until the copy has arrived, since the ops that follow on the target could not be replayed."""
+        relayed = False
         while True:
             self.check(value)
             target.check()
             if reading.is_failure(answer := self._await(self._ask(reads.Shares, value))):
-                return target.bring([client_place.hold(client_place.CLIENT, answer, value.op, site, value.meta)], site)[
-                    0
-                ]
+                failed = client_place.hold(client_place.CLIENT, answer, value.op, site, value.meta)
+                return target.bring([failed], site)[0]
             crew, exported = answer
             with transfers.attempt([session for session in crew.sessions if session is not target.home]):
-                copy = transfers.collect(value, exported, target, site)
+                copy = transfers.collect(value, exported, target, site, relayed)
                 arrival = target.read(Describe, copy)
                 target.flush()
-                if not reading.is_failure(self._await(arrival)) or crew.is_up or not target.up:
+                if not reading.is_failure(answer := self._await(arrival)) or not target.up:
                     return copy
+                if crew.is_up and (relayed or not _is_cut_off(answer)):
+                    return copy
+                relayed |= crew.is_up
             self._crew()
 
     def _crew(self) -> Crew:
@@ -323,3 +329,7 @@ class PoolPlace(Place):
         while (crew := self.driver.tasks.crew) is None or not crew.is_up:
             self._wait_until(lambda: self.driver.tasks.crew is not None and self.driver.tasks.crew.is_up)
         return crew
+
+
+def _is_cut_off(failure: Failure) -> bool:
+    return isinstance(failure.error(), TaskLostError)

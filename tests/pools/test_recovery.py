@@ -460,3 +460,12 @@ def test_a_task_that_wakes_does_not_put_an_old_save_over_a_new_one(three, ctx, t
     pool.settle()
     assert pool.tasks == TASKS
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), -A)
+
+
+def test_copies_between_tasks_that_cannot_reach_each_other_go_through_the_client(three, ctx, pool):
+    x, named = fh.asarray(A, device=pool), fh.asarray(A, device=TASK_1)
+    other = ctx.pool(blocks=2, split_bytes=0)
+    ctx.sync()
+    three.partition(TASK_1, TASK_2)
+    for copy in (x.to_device(TASK_1), x.to_device(other), named.to_device(pool)):
+        np.testing.assert_array_equal(copy.numpy(), A)
