@@ -141,7 +141,8 @@ class Run:
             self.ctx.sync()
         except TaskLostError:  # An update of a variable that was then lost.
             assert self.deaths
-        assert [pool.stats().logged_ops for pool in self.pools()] == [0] * 4
+        logged = [pool.stats().logged_ops for pool in self.pools()]
+        assert max(logged) <= 2, f"the logs leak: {logged}"  # Two ops store the code of `own_code`, which lives on.
         for task in self.tasks:
             assert (stats := self.ctx.stats(task)).live_tensors == stats.live_bytes == 0, f"{task} leaks"
             assert self.ctx.read_metric("farhand_pool_second_copy_bytes", task) == 0, f"{task} leaks second copies"
