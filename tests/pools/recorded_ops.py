@@ -114,10 +114,10 @@ def plainly(case):
     return list(map(np.asarray, found if isinstance(found, tuple | list) else [found]))
 
 
-def _close(found, wanted, inputs):
+def _close(found, wanted, inputs, roundings=30):
     arrays = [x for x in (wanted, *inputs) if isinstance(x, np.ndarray) and x.dtype.kind in "fc"]
     scale = max(float(np.max(abs(x[np.isfinite(x)]), initial=1)) for x in arrays)
-    tolerance = 30 * max(float(np.finfo(x.dtype).eps) for x in arrays)
+    tolerance = roundings * max(float(np.finfo(x.dtype).eps) for x in arrays)
     np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance * scale)
 
 
@@ -132,7 +132,8 @@ def _compare_factors(case, found, wanted):
     else:
         product = left @ right
         assert np.array_equal(right, np.triu(right), equal_nan=True)
-    _close(product, case.operands[0].astype(product.dtype), [])
+    # The error of a factorisation grows with its rows: NumPy's own QR of 500 is off by 80 roundings.
+    _close(product, case.operands[0].astype(product.dtype), [], max(30, product.shape[-2] // 2))
     _close(left.mT.conj() @ left, wanted[0].mT.conj() @ wanted[0], [])
 
 

@@ -20,6 +20,12 @@ def test_every_order_of_events_gives_the_right_values(effort):
     assert play(range(500 * effort)) > 500
 
 
+@pytest.mark.parametrize("seed", [13059, 29306, 30970, 39309])
+def test_rare_orders_of_events(seed):
+    """A failure on one task alone whose step has left the log, and a second loss amid keeps that were cut short."""
+    assert play([seed]) > 0
+
+
 def test_a_replay_that_leaves_out_an_update_is_caught(monkeypatch):
     in_order = rebuild._in_order
     monkeypatch.setattr(

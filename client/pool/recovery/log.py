@@ -77,7 +77,6 @@ class Keep:
     pending: list[Fact] = field(default_factory=list)
     users: int = 0
     is_whole: bool = True  # Whether it has, or is about to have, all its second copies.
-    is_salvage: bool = False
 
 
 class Log:
@@ -150,7 +149,7 @@ class Log:
     def keep(self, facts: Iterable[Fact], members: Sequence[int], *, is_salvage: bool = False) -> Keep:
         """Notes that these members are told to keep these. Unless it is a salvage, `secure` or `abandon` follows."""
         self._last_keep += 1
-        keep = Keep(self._last_keep, members, is_whole=not is_salvage, is_salvage=is_salvage)
+        keep = Keep(self._last_keep, members, is_whole=not is_salvage)
         for fact in facts:
             self._set_keeps(fact, (*fact.keeps, keep))
             self.keeps[keep.number] = keep

@@ -50,28 +50,32 @@ def plan(log: Log, stocks: Sequence[Stock], group_bytes: int) -> Plan:
     """`stocks` are those of the new team's members, by rank. A group is laid out anew before its old layout can go."""
     tainted: set[Step | None] = set()  # Steps that failed, or may have inherited a failure, on some task.
     runnable: set[Step | None] = set()
+    failed = {item for stock in stocks for item, holding in stock.items() if holding.needs == pools.FAILURE}
 
     @functools.cache
     def shelved(fact: Fact) -> Keep | None:
-        for keep in reversed(fact.keeps):
+        for keep in sorted(fact.keeps, key=lambda keep: ((keep.number, fact.handle) not in failed, -keep.number)):
             holdings = [stock.get((keep.number, fact.handle)) for stock in stocks]
             # The survivors may hold a good value for an op that the user has seen fail on the task that is gone.
-            is_doubtful = keep.is_salvage and fact.step in tainted and fact.step in runnable
+            is_doubtful = fact.step in tainted and fact.step in runnable
             if pools.suffices(holdings) and (not is_doubtful or pools.covers(filter(None, holdings))):
                 return keep
         return None
 
     def source(fact: Fact) -> Keep | None:
-        """Results of two runs of one step must not be mixed."""
-        if (step := fact.step) is not None and step.kind is Kind.ONCE and step in runnable:
-            return shelved(fact) if all(shelved(x) for x in step.facts if x.step is step) else None
-        return None if fact.is_split and step in runnable and is_view_of_living(fact) else shelved(fact)
+        """A view is taken again, so that it stays one. So is a step whose keep was cut short before anyone went on."""
+        if (step := fact.step) is None or step not in runnable:
+            return shelved(fact)
+        return None if step.kind is Kind.ONCE or (fact.is_split and is_view_of_living(fact)) else shelved(fact)
+
+    def is_tainted(fact: Fact) -> bool:
+        return fact.step in tainted or any((keep.number, fact.handle) in failed for keep in fact.keeps)
 
     def is_available(fact: Fact) -> bool:
         return fact.step in runnable or source(fact) is not None
 
     for step in log.steps.values():
-        if step.failure is not None or any(fact.step in tainted for fact in step.inputs):
+        if step.failure is not None or any(map(is_tainted, step.inputs)):
             tainted.add(step)
         if all(map(is_available, step.inputs)):
             runnable.add(step)
