@@ -3,6 +3,7 @@
 from farhand.worker.pool import (
     blockwise,
     creation,
+    factors,
     fourier,
     products,
     reductions,
@@ -16,6 +17,7 @@ from farhand.worker.pool import (
 __all__ = [
     "blockwise",
     "creation",
+    "factors",
     "fourier",
     "products",
     "reductions",
