@@ -2,23 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result, define
 from farhand.ops.rules import Input, as_meta, on_arrays, one_axis, shape_of
 
 INDEX: DType = np.dtype(np.int64)
+_SHORT_LINE, _FEW = 8, 2048  # Below these lengths and sizes, NumPy's stable sorts are as quick as any.
+_RADIX_LINE = 256  # From this length on, its radix sort is the quickest for narrow integers.
+
+
+def sort_in_place(array: NDArray[Any], pieces: Sequence[NDArray[Any]]) -> None:
+    """A stable sort along the last axis, of an array that is a copy of `pieces` joined along their first.
+
+    The unstable sort is several times faster, and among real numbers only zeros and NaNs can show the difference.
+    """
+    kind, length = array.dtype.kind, array.shape[-1]
+    if kind in "biu":
+        return array.sort(stable=array.itemsize <= 2 and length >= _RADIX_LINE)
+    if kind == "c" or array.itemsize == 2 or length < _SHORT_LINE or array.size < _FEW:
+        return array.sort(stable=True)
+    array.sort(stable=False)
+    # Each line has as many of them as before, so a mask takes them line by line in both arrays.
+    if (zeros := array == 0).any():
+        array[zeros] = np.concatenate([piece[piece == 0] for piece in pieces])
+    if np.isnan(array[..., -1]).any():
+        array[np.isnan(array)] = np.concatenate([piece[np.isnan(piece)] for piece in pieces])
+
+
+def stable_order(x: NDArray[Any]) -> NDArray[Any]:
+    """A stable argsort along the last axis, from NumPy's quickest sort, of words that hold a key and then an index."""
+    length = x.shape[-1]
+    if x.dtype.kind == "c" or x.itemsize <= 2 or length < 2 * _SHORT_LINE or x.size < _FEW:
+        return np.argsort(x, stable=True)
+    words, index_bits = _keys(x), (length - 1).bit_length()
+    dropped = max(0, int(words.max()).bit_length() + index_bits - 64)
+    words >>= dropped
+    words <<= index_bits
+    words |= np.arange(length, dtype=np.uint64)
+    words.sort(stable=False)
+    words &= (1 << index_bits) - 1
+    order = words.view(INDEX)
+    if not dropped:
+        return order
+    # Only elements that differ in the dropped bits alone can be out of order, and a merge sort is quick with so few.
+    return np.take_along_axis(order, np.argsort(np.take_along_axis(x, order, -1), stable=True), -1)
+
+
+def _keys(x: NDArray[Any]) -> NDArray[np.uint64]:
+    """Integers from 0 up, in C order, that compare as the elements do in a sort."""
+    if x.dtype.kind == "f":
+        floats = np.add(x, 0, order="C")  # It leaves one kind of zero.
+        floats[np.isnan(floats)] = np.abs(np.nan)
+        x = floats.view(f"i{x.itemsize}")
+        x ^= (x >> 8 * x.itemsize - 1) & np.iinfo(x.dtype).max  # A negative float's bits grow as it falls.
+    return np.subtract(x, x.min(), dtype=np.uint64, casting="unsafe", order="C")
+
+
+def _ascending(xp: Any, x: Any, axis: int, stable: bool) -> Any:
+    if xp is not np or not (stable or x.dtype.kind in "biu"):
+        # Equal integers cannot be told apart.
+        return xp.sort(x, axis=axis, stable=stable and not xp.isdtype(x.dtype, "integral"))
+    result = x.copy("K")
+    sort_in_place(result.swapaxes(axis, -1), [x.swapaxes(axis, -1)])
+    return result
 
 
 def _sort(xp: Any, x: Any, *, axis: int, descending: bool, stable: bool) -> Any:
-    # Equal integers cannot be told apart, and the unstable sort is several times faster.
-    stable = stable and not xp.isdtype(x.dtype, "integral")
     if not descending:
-        return xp.sort(x, axis=axis, stable=stable)
+        return _ascending(xp, x, axis, stable)
     # NumPy sorts upward only. Flipping first as well keeps equal elements in their order.
-    return xp.flip(xp.sort(xp.flip(x, axis=axis), axis=axis, stable=stable), axis=axis)
+    return xp.flip(_ascending(xp, xp.flip(x, axis=axis), axis, stable), axis=axis)
 
 
 def _sort_rule(x: Meta, *, axis: int, **_: bool) -> Result:
@@ -31,11 +89,17 @@ def _sort_gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: int, descending: bo
     return (xp.take_along_axis(g, ranks, axis=axis),)
 
 
+def _order(xp: Any, x: Any, axis: int, stable: bool) -> Any:
+    if xp is not np or not stable or x.size < _FEW:
+        return xp.argsort(x, axis=axis, stable=stable)
+    return np.ascontiguousarray(stable_order(x.swapaxes(axis, -1)).swapaxes(axis, -1))
+
+
 def _argsort(xp: Any, x: Any, *, axis: int, descending: bool, stable: bool) -> Any:
     x = xp.asarray(x)
     if not descending or not x.ndim:
-        return xp.argsort(x, axis=axis, stable=stable)
-    return x.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(x, axis=axis), axis=axis, stable=stable), axis=axis)
+        return _order(xp, x, axis, stable)
+    return x.shape[axis] - 1 - xp.flip(_order(xp, xp.flip(x, axis=axis), axis, stable), axis=axis)
 
 
 def _argsort_rule(x: Meta, *, axis: int, **_: bool) -> Result:

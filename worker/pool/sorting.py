@@ -9,26 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.indexing import ARRAY
-from farhand.ops.searching import INDEX
+from farhand.ops.searching import INDEX, sort_in_place, stable_order
 from farhand.worker.pool import layout, shapes
 from farhand.worker.pool.jobs import Job, algorithm, run
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.team import Team
 
-_SIDES: Any = ("left", "right")
 _SAMPLES = 64  # For each task. Their shares of a sort then differ by a few percent.
-
-
-def _sorted(x: Part) -> NDArray[Any]:
-    """This task's rows in stable order. Among real numbers, only zeros and NaNs can show that a sort was not stable."""
-    result = np.concatenate([np.empty(0, x.dtype), *x.arrays])
-    result.sort(stable=x.dtype.kind == "c")
-    for special in (0, np.nan) if x.dtype.kind == "f" else ():
-        start, stop = (np.searchsorted(result, x.dtype.type(special), side) for side in _SIDES)
-        if start < stop:
-            found = [array[array == 0 if special == 0 else np.isnan(array)] for array in x.arrays]
-            np.concatenate(found, out=result[start:stop])
-    return result
 
 
 def sample_sort(team: Team, x: Part, *, with_order: bool) -> list[Part]:
@@ -37,11 +24,12 @@ def sample_sort(team: Team, x: Part, *, with_order: bool) -> list[Part]:
     team.store.reserve((stop - start) * (x.dtype.itemsize + 8 * with_order))
     if with_order:
         values = layout.share(team, x)
-        order = np.argsort(values, stable=True)
+        order = stable_order(values)
         arrays = [values[order], order + start]
         del values, order
     else:
-        arrays = [_sorted(x)]
+        arrays = [np.concatenate([np.empty(0, x.dtype), *x.arrays])]
+        sort_in_place(arrays[0], x.arrays)
     ends = _ends(team, arrays[0], x.shape[0])
     received = team.all_to_all([[array[a:b] for array in arrays] for a, b in itertools.pairwise(ends)])
     arrays = [np.concatenate(each) for each in zip(*received, strict=True)]
