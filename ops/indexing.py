@@ -1,7 +1,8 @@
 """Reading and writing part of an array.
 
 A key is a tuple of integers, None, Ellipsis and `(start, stop, step)` triples. The triples stand for slices, which
-Python 3.11 cannot hash. ARRAY stands for the next of the op's remaining operands, a mask or an integer array.
+Python 3.11 cannot hash. ARRAY stands for the next of the op's remaining operands: a mask, an integer array, or an
+integer that has been `lifted` out of the key.
 """
 
 from __future__ import annotations
@@ -29,6 +30,16 @@ The operands that its keys refer to come before those of a write's own key.
 def picks_element(key: Key, ndim: int) -> bool:
     """Whether the key is one integer for each axis, for which NumPy gives a scalar and not a view."""
     return len(key) == ndim and all(type(part) is int for part in key)
+
+
+def lifted(key: Key) -> tuple[Key, list[int]]:
+    """A basic key with its integers as operands, so that one call serves for any index. No rule checks their bounds."""
+    return tuple([ARRAY if type(part) is int else part for part in key]), [part for part in key if type(part) is int]
+
+
+def at_zero(key: Key) -> Key:
+    """A lifted key with integers again, which gives the same shape."""
+    return tuple([0 if part == ARRAY else part for part in key])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -156,16 +167,16 @@ def _scatter(xp: Any, values: Any, *arrays: Any, key: Key, shape: Shape) -> Any:
     return result
 
 
-def _index(xp: Any, x: Any, *, key: Key) -> Any:
-    return x[_with_slices(key)]
+def _index(xp: Any, x: Any, *integers: int, key: Key) -> Any:
+    return x[integers if len(integers) == len(key) else filled(key, integers)]
 
 
 def _pick(xp: Any, x: Any, *integers: Any, key: Key) -> Any:
     return x[filled(key, list(map(int, integers)))]
 
 
-def _index_rule(x: Meta, *, key: Key) -> Result:
-    return indexed_shape(x.shape, key), x.dtype
+def _index_rule(x: Meta, *integers: Meta, key: Key) -> Result:
+    return indexed_shape(x.shape, at_zero(key)), x.dtype
 
 
 # How to turn a view's content back into its parent's, for the view ops whose kernels may copy: reshape does when the
@@ -215,8 +226,10 @@ def _assign(xp: Any, array: Any, value: Any, *arrays: Any, path: Path, key: Key)
     return write_through(xp, array, path, arrays, lambda view: view.__setitem__(index, value))
 
 
-def _assign_rule(root: Meta, value: Input, *operands: Meta, path: Path, key: Key) -> Result:
+def _assign_rule(root: Meta, value: Input, *operands: Any, path: Path, key: Key) -> Result:
     view, arrays = viewed(root, path, operands), key_arrays(key, operands)
+    if arrays and type(arrays[0]) is int:
+        key, arrays = at_zero(key), ()
     check_fits(value, root.dtype)
     target = _gathered_shape(view.shape, key, arrays) if arrays else indexed_shape(view.shape, key)
     if target is None:
@@ -260,7 +273,7 @@ def _assign_gradient(xp: Any, g: Any, y: Any, root: Any, value: Any, *arrays: An
 
 index = on_arrays("index", _index, _index_rule, gradient=_read_gradient, view=True, pattern="view")
 pick = on_arrays("pick", _pick, _gather_rule, gradient=_read_gradient, view=True, label="gather", pattern="view")
-"""`index`, for a key with integers that are operands."""
+"""`index`, for a key with integers that are tensors."""
 element = on_arrays("element", _index, _index_rule, gradient=_read_gradient, at_home=True, pattern="view")
 gather = on_arrays("gather", _gather, _gather_rule, gradient=_read_gradient, at_home=True, pattern="select")
 # A function, so it is placed as other functions are.

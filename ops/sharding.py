@@ -313,7 +313,7 @@ def _viewed_axis(call: Call) -> Axis:
         return call.options.fresh(result)
     attrs = call.attrs
     if "key" in attrs:
-        attrs = {"key": tuple([0 if part == indexing.ARRAY else part for part in attrs["key"]])}
+        attrs = {"key": indexing.at_zero(attrs["key"])}
     step = windows.Step("index" if "key" in attrs else call.op.name, attrs)
     axes = windows.Window.whole(shape).folded(step, result.shape).axes
     return axes.index(call.axes[0]) if call.axes[0] in axes else call.options.fresh(result)

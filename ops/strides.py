@@ -93,7 +93,7 @@ def _of_view(x: Meta, step: Step, shape: Shape) -> Strides:
     if key is not None:
         if 0 in x.shape:
             return None
-        step = Step("index", {"key": tuple([0 if part == indexing.ARRAY else part for part in key])})
+        step = Step("index", {"key": indexing.at_zero(key)})
     return _canonical(shape, Window.whole(x.shape).folded(step, shape).strides(own))
 
 

@@ -5,28 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from sys import _getframe
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from farhand.client.arrays import nesting
+from farhand.client.arrays.indexing import indexing_of
 from farhand.client.arrays.pointer import Pointer, anchor_of, operand_of
 from farhand.client.arrays.tensor import Tensor, as_scalar, covered_root, is_scalar, make_view, wrap
 from farhand.client.dispatch import placement, reading, scope
 from farhand.client.dispatch.run import run_op
 from farhand.client.events import source_lines
 from farhand.client.values.client_place import host_value
-from farhand.client.values.signatures import cached, freeze
+from farhand.client.values.place import Place
+from farhand.client.values.signatures import Signature, cached, freeze
 from farhand.client.values.value import Number, Value, next_id
 from farhand.cluster.specs.device import Device
-from farhand.ops import dtypes
+from farhand.ops import dtypes, indexing
 from farhand.ops.base import REGISTRY, Op, identity
+from farhand.ops.devices import CPU
+from farhand.ops.indexing import ARRAY, Key
 from farhand.protos import encoding, wire
 
-if TYPE_CHECKING:
-    pass
-
 _SCALARS = frozenset({bool, int, float, complex, Number})
+_INTEGERS = frozenset({int})
+_ONE_INTEGER = (ARRAY,)
 _PARTS = frozenset({"real", "imag", "linalg.diagonal"})  # Their results look into their operands, as views do.
 _mode, _DEFAULT, _here, _new = scope.mode.get, scope.DEFAULT, source_lines.here, object.__new__
 _signature_of, _site_of = cached.get, source_lines.known.get
@@ -137,6 +140,48 @@ def apply_pair(op: Op, x: Any, y: Any) -> Tensor:
     result = _new(Tensor)
     result.__value__ = value
     return result
+
+
+def apply_index(x: Any, key: Key) -> Tensor:
+    """`x[key]` for a basic key. Its integers travel as operands, so that a new index is not a new call."""
+    value = x.__value__ if type(x) is Tensor else None
+    if value is None or value.meta is None or value.place.kind != CPU or _mode().watched:
+        return _index_literally(x, key)
+    form, integers = (_ONE_INTEGER, key) if len(key) == 1 and type(key[0]) is int else indexing.lifted(key)
+    if (found := indexing_of(value.meta, form)) is None:
+        return _index_literally(x, key)
+    op, lengths, signature = found
+    for at, length in enumerate(lengths):
+        if not -length <= integers[at] < length:  # type: ignore[operator]
+            return _index_literally(x, key)
+    place, result = value.place, _new(Tensor)
+    if (session := place.direct) is not None and session.queue.qsize() < session.room:
+        result.__value__ = queue_directly(place, session, signature, _here(), 0, value.id, *integers)
+    else:
+        [result.__value__] = run_op(op, [value, *integers], {"key": form}, _here())
+    if op.view:
+        make_view(result, x, op, {"key": key}, (value,))
+    return result
+
+
+def _index_literally(x: Any, key: Key) -> Tensor:
+    """Tapes, traces and accelerators get the key as it is, and so does the rule that says what is wrong with one."""
+    # Only an all-integer key needs the shape, which may mean a wait.
+    single = _INTEGERS.issuperset(map(type, key)) and len(key) == len(x.shape)
+    return apply(indexing.element if single else indexing.index, x, key=key)
+
+
+def queue_directly(place: Place, session: Any, signature: Signature, site: int, last_use: int, *given: Any) -> Value:
+    """The end of the hot path, for a call with one result. `given` are handles and scalars."""
+    value = _new(Value)
+    value.place = place
+    value.meta = signature.meta
+    value.id = number = next_id()
+    value.op = signature.call.op.name
+    value.site = site
+    value.__del__ = MethodType(session.free, number)
+    session.submit_op(signature.call, (site, number, last_use, *given))
+    return value
 
 
 def apply_on(

@@ -4,18 +4,56 @@ from __future__ import annotations
 
 import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from farhand.client.arrays import nesting
 from farhand.client.dispatch import reading
+from farhand.client.values import signatures
+from farhand.client.values.client_place import CLIENT
 from farhand.client.values.value import Value
+from farhand.ops import indexing
+from farhand.ops.base import Meta, Op
 from farhand.ops.indexing import ARRAY, Key, KeyPart
+
+
+class Indexing(NamedTuple):
+    """What basic keys that differ only in their integers have in common."""
+
+    op: Op
+    lengths: list[int]  # Of the axes that the integers pick from.
+    signature: signatures.Signature
+
+
+def indexing_of(known: Meta, form: Key) -> Indexing | None:
+    """`form` is a lifted key. None if no key of that form suits the array."""
+    found: Indexing | None = signatures.indexings.get((known, form))
+    if found is None:
+        key = indexing.at_zero(form)
+        op = indexing.element if indexing.picks_element(key, known.ndim) else indexing.index
+        try:
+            signature = signatures.look_up(op, [Value(CLIENT, known), *[0] * form.count(ARRAY)], {"key": form})
+        except (IndexError, ValueError):
+            return None
+        parts = [part for part in indexing.spelled_out(key, known.ndim) if part is not None]
+        lengths = [n for n, part in zip(known.shape, parts, strict=True) if type(part) is int]
+        found = signatures.indexings[known, form] = Indexing(op, lengths, signature)
+    return found
+
+
+def lifted_within(known: Meta, key: Key) -> tuple[Key, list[int]]:
+    """`indexing.lifted`, unless the key has arrays or is wrong for the array, which a result rule must then see."""
+    form, integers = indexing.lifted(key)
+    if not integers or ARRAY in key or (found := indexing_of(known, form)) is None:
+        return key, []
+    return (form, integers) if all(-n <= i < n for i, n in zip(integers, found.lengths, strict=True)) else (key, [])
 
 
 def parse_key(key: Any) -> tuple[Key, tuple[Any, ...]]:
     """The `key` attribute, and the masks and integer arrays that it refers to, of which basic indexing has none."""
+    if type(key) is int:
+        return (key,), ()
     arrays: list[Any] = []
     parts = tuple([_part(part, arrays) for part in key]) if isinstance(key, tuple) else (_part(key, arrays),)
     return parts, tuple(arrays)

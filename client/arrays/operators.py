@@ -23,8 +23,6 @@ Operand: TypeAlias = Union["Operators", Scalar, np.ndarray[Any, Any], list[Any],
 
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
-_INTEGERS = frozenset({int})
-
 _M = TypeVar("_M", bound="Mutation")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -170,11 +168,7 @@ class Operators(Pointer):
     def __getitem__(self, key: Any, /) -> Tensor:
         """`self[key]`. Slices give a view and arrays a copy, whose bad indices are reported when it is read."""
         parts, arrays = parse_key(key)
-        if arrays:
-            return self._index(parts, arrays)
-        # Only an all-integer key needs the shape, which may mean a wait.
-        single = _INTEGERS.issuperset(map(type, parts)) and len(parts) == len(self.shape)
-        return apply.apply(indexing.element if single else indexing.index, self, key=parts)
+        return self._index(parts, arrays) if arrays else apply.apply_index(self, parts)
 
     def _index(self, key: indexing.Key, arrays: Sequence[Any]) -> Tensor:
         return apply.apply(indexing.gather, self, *arrays, key=key)

@@ -17,12 +17,14 @@ from typing import Any
 
 from farhand.client.arrays import apply
 from farhand.client.arrays.array import Array
+from farhand.client.arrays.indexing import lifted_within
 from farhand.client.arrays.lineage import Lineage, as_path, warn_of_copy
 from farhand.client.arrays.operators import Mutation, Operand
 from farhand.client.dispatch import copies, scope
 from farhand.client.dispatch.record import records
 from farhand.client.dispatch.run import run_op
 from farhand.client.events import source_lines
+from farhand.client.values import signatures
 from farhand.client.values.value import Symbol, Value, held_only
 from farhand.ops import dtypes, in_place, indexing
 from farhand.ops.base import REGISTRY, Op
@@ -35,6 +37,7 @@ from farhand.protos.errors import InvalidArgumentError
 from farhand.protos.instructions import MAX_MARKED
 
 _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
+_ON_ROOT = signatures.freeze({"itself": False, "path": ()})  # The attributes of `x += y`.
 
 
 class _ViewRef(weakref.ref["Tensor"]):
@@ -169,6 +172,8 @@ class Tensor(Array, Mutation):
         self._write(indexing.assign, [apply.as_operand(value)], [apply.as_operand(x) for x in arrays], key=key)
 
     def _overwrite(self, op: Op, other: Any) -> Tensor:
+        if self._root is None and not (self._read_only or self._copies) and self._overwrite_directly(op, other):
+            return self
         if self._is_scalar():
             return apply.apply(op, self, other)
         self._check_write(None)
@@ -192,6 +197,31 @@ class Tensor(Array, Mutation):
                 self._write(indexing.assign, [result._operand()], [], key=(...,))
         return self
 
+    def _overwrite_directly(self, op: Op, other: Any) -> bool:
+        """The hot path of `x += y`, for a root and a call seen before. Returns whether it has queued the op."""
+        if scope.mode.get().watched or other is self:
+            return False
+        kind = type(other)
+        with self._lock():
+            # Values are named only in this list, since any other reference would count as a reader.
+            arguments: list[Any] = [self.__value__, other.__value__ if kind is Tensor else other]
+            if arguments[0] is None or (known := arguments[0].meta) is None or not known.ndim:
+                return False
+            place = arguments[0].place
+            if kind is Tensor and arguments[1] is not None and arguments[1].place is place:
+                key, given = arguments[1].meta, arguments[1].id
+            elif kind is float or kind is int:
+                key, given = signatures.key_of(other), other
+            else:
+                return False
+            signature, session = signatures.cached.get((IN_PLACE[op], _ON_ROOT, known, key)), place.direct
+            if signature is None or session is None or session.queue.qsize() >= session.room:
+                return False
+            site, last_use = source_lines.here(), self._last_uses(arguments)
+            self._repoint(apply.queue_directly(place, session, signature, site, last_use, arguments[0].id, given))
+            self._hidden = None
+        return True
+
     def _write(self, op: Op, operands: list[Any], indices: list[Any], **attrs: Any) -> None:
         """Runs an in-place op on the root, with the way from there to here as `path`. It empties both lists."""
         root = self._writable_root()
@@ -203,9 +233,25 @@ class Tensor(Array, Mutation):
             indices.clear()
             if root._numpy_scalar is None and arguments[0].meta is not None and not arguments[0].meta.ndim:
                 root._numpy_scalar = root._is_scalar()
-            last_use = 0 if root._is_watched(arguments) else root._last_uses(arguments)
+            last_use = 0
+            if not root._is_watched(arguments):
+                if arguments[0].place.direct is not None and not scope.mode.get().watched:
+                    arguments += self._lift_integers(attrs)
+                last_use = root._last_uses(arguments)
             root._repoint(run_op(op, arguments, attrs, source_lines.here(), last_use=last_use)[0])
             root._unhide()
+
+    def _lift_integers(self, attrs: dict[str, Any]) -> list[int]:
+        """Makes operands of the integers in a write's key, or in the one key that leads here, if they are in bounds."""
+        path, known = attrs["path"], self._anchor().meta
+        if "key" in attrs and not path and known is not None:
+            attrs["key"], integers = lifted_within(known, attrs["key"])
+            return integers
+        if "key" not in attrs and len(path) == 1 and path[0][0] == "index":
+            form, integers = indexing.lifted(dict(path[0][1])["key"])
+            attrs["path"] = (("index", (("key", form),)),)
+            return integers
+        return []
 
     def _is_watched(self, arguments: list[Any]) -> bool:
         """Whether a trace or a tape has to see a write with these operands."""
@@ -223,7 +269,9 @@ class Tensor(Array, Mutation):
         self.__value__ = None
         self._forget_views()
         copies.cede(arguments[0])
-        marks = sum([1 << index for index in range(1, min(len(arguments), MAX_MARKED)) if held_only(arguments, index)])
+        marks = 0
+        for index in range(1, min(len(arguments), MAX_MARKED)):
+            marks |= held_only(arguments, index) << index
         if held_only(arguments, 0, besides=1):
             (arguments[0].same or arguments[0]).copies = None  # They would outlast the content that they are of.
             marks |= 1

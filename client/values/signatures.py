@@ -64,6 +64,7 @@ class Signature:
 
 
 cached: dict[tuple[Any, ...], Signature] = {}
+indexings: dict[tuple[Any, ...], Any] = {}  # What `indexing_of` has found. Each has an entry in `cached`.
 _calls: dict[tuple[Any, ...], Call] = {}
 _cached_bytes = 0
 
@@ -73,6 +74,7 @@ def forget() -> None:
     global _cached_bytes
     _cached_bytes = 0
     cached.clear()
+    indexings.clear()
     _calls.clear()
 
 
@@ -96,7 +98,7 @@ def _frozen(value: Any) -> Any:
     return (kind, encoding.pack(value))
 
 
-def _key(operand: Any) -> Any:
+def key_of(operand: Any) -> Any:
     if isinstance(operand, Value):
         return operand.meta
     if type(operand) is int:
@@ -108,7 +110,7 @@ def look_up(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Signature
     """Raises what NumPy would for these operands. If a shape is unknown, so is the result."""
     operands = [operand.example if type(operand) is Number else operand for operand in operands]
     head = (op, freeze(attrs)) if attrs else (op,)
-    key = (*head, *map(_key, operands))
+    key = (*head, *map(key_of, operands))
     if (signature := cached.get(key)) is not None:
         return signature
     _check_count(op, len(operands))

@@ -1,13 +1,16 @@
 """Each quick way is really taken, and does what the general one does."""
 
 import contextlib
+import operator
+import queue
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import farhand as fh
-from farhand.client.arrays import apply
+from farhand.client.arrays import apply, tensor
 from farhand.client.connection.session import Session
 from farhand.cluster.transport import duplex
 from farhand.ops import elementwise, manipulation
@@ -53,6 +56,94 @@ def test_a_known_call_takes_the_hot_path_and_submits_what_the_general_one_does(c
     assert (hot.last_use, hot.operands) == (general.last_use, general.operands)
     assert [hot.outputs, general.outputs] == [x.__value__.id for x in results[::-1]]
     np.testing.assert_array_equal(*fh.fetch(results), strict=True)
+
+
+@contextlib.contextmanager
+def only_the_hot_path(monkeypatch):
+    with monkeypatch.context() as patch:
+        for module in (apply, tensor):
+            patch.setattr(module, "run_op", lambda *args, **options: pytest.fail("it took the general path"))
+        yield
+
+
+@contextlib.contextmanager
+def only_the_general_path(monkeypatch, x):
+    """The hot path leaves an op alone if the queue seems full."""
+    with monkeypatch.context() as patch:
+        patch.setattr(x.__value__.place, "direct", SimpleNamespace(queue=queue.SimpleQueue(), room=0))
+        yield
+
+
+KEYS = {
+    "a row": lambda i: i,
+    "from the end": lambda i: np.int64(-1 - i),
+    "a column": lambda i: (slice(None), i),
+    "an element": lambda i: (i, 1, -i),
+    "among others": lambda i: (None, ..., i, slice(1, None)),
+}
+
+
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_a_new_index_takes_the_hot_path_and_submits_what_the_general_one_does(ctx, submitted, monkeypatch, key):
+    data = np.arange(5 * 5 * 5).reshape(5, 5, 5)
+    x = fh.asarray(data, device=TASK_0)
+    with only_the_general_path(monkeypatch, x):
+        results = [x[key(0)], x[key(4)]]
+    with only_the_hot_path(monkeypatch):
+        results += [x[key(4)], x[key(3)]]
+    (_, general), (_, hot) = submitted[-3:-1]
+    assert len({call for call, _ in submitted[-4:]}) == 1
+    assert (hot.last_use, hot.operands) == (general.last_use, general.operands)
+    x *= -1  # Views follow their root, and elements are copies.
+    for i, found in zip((0, 4, 4, 3), fh.fetch(results), strict=True):
+        np.testing.assert_array_equal(found, data[key(i)] * (-1 if found.ndim else 1), strict=True)
+
+
+@pytest.mark.parametrize("key", [3, -4, (0, 2), (..., -3), (0, 0, 0), 2**70], ids=str)
+def test_an_index_out_of_bounds_raises_at_once_though_its_call_is_known(ctx, key):
+    x = fh.zeros((3, 2), device=TASK_0)
+    for known in (2, -3, (0, 1), (..., -2)):
+        x[known] = x[known] + 1
+    with pytest.raises(IndexError, match=r"out of bounds|too many"):
+        x[key]
+    with pytest.raises(IndexError, match=r"out of bounds|too many"):
+        x[key] = 1.0
+
+
+def test_writes_at_new_indices_define_no_new_calls(ctx, submitted):
+    def program(x):
+        for i in range(1, 40):
+            x[i] = x[i - 1] * 0.5
+            x[i] += 1.0
+            x[i, i % 3] = -x[i, 0]
+        return x
+
+    found = program(fh.ones((40, 3), device=TASK_0)).numpy()
+    np.testing.assert_array_equal(found, program(np.ones((40, 3))), strict=True)
+    assert len({call for call, _ in submitted}) < 10
+
+
+@pytest.mark.parametrize("change", [operator.iadd, operator.imul, operator.ipow])
+@pytest.mark.parametrize("other", [np.full(3, 2.0), 2.5, 3, -3], ids=str)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_known_change_in_place_takes_the_hot_path_and_submits_what_the_general_one_does(
+    ctx, submitted, monkeypatch, change, other, is_shared
+):
+    data = np.arange(1.0, 7).reshape(2, 3)
+    y = fh.asarray(other, device=TASK_0) if np.ndim(other) else other
+    tensors = [fh.asarray(data, device=TASK_0) for _ in range(2)]
+    rows, copies = [x[1] for x in tensors], [x.to_device(TASK_0) for x in tensors if is_shared]
+    before = [x.__value__.id for x in tensors]
+    with only_the_general_path(monkeypatch, tensors[0]):
+        assert change(tensors[0], y) is tensors[0]
+    with only_the_hot_path(monkeypatch):
+        assert change(tensors[1], y) is tensors[1]
+    (general_call, general), (hot_call, hot) = submitted[-2:]
+    assert hot_call is general_call and hot.last_use == general.last_use == (not is_shared)
+    assert [general.operands[0], hot.operands[0]] == before and hot.operands[1:] == general.operands[1:]
+    wanted = change(data.copy(), other).tolist()
+    assert [x.tolist() for x in (*tensors, *rows)] == [wanted, wanted, wanted[1], wanted[1]]
+    assert all(x.tolist() == data.tolist() for x in copies)
 
 
 def test_a_write_marks_its_target_as_last_used_only_if_nothing_else_can_read_it(ctx, submitted):
