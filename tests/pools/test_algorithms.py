@@ -1,5 +1,6 @@
 """What a pool's tasks compute together, tried on threads."""
 
+import functools
 import random
 import tracemalloc
 
@@ -14,7 +15,7 @@ from farhand.ops import sharding
 from farhand.ops.base import REGISTRY
 from farhand.ops.indexing import ARRAY
 from farhand.ops.layouts import Options
-from farhand.worker.pool import blockwise, jobs, products, team, writes
+from farhand.worker.pool import blockwise, factors, jobs, products, team, writes
 
 OPTIONS = Options(blocks=16, split_bytes=1 << 12, gather_bytes=1 << 28)
 OPS = [name for name, op in REGISTRY.items() if not (op.stateful or op.plugin)]
@@ -220,3 +221,45 @@ def test_little_is_set_aside_even_with_one_block_a_task(crew, name, attrs, resul
     finally:
         tracemalloc.stop()
     assert peak < (results + 0.25) * x.nbytes
+
+
+def graded(condition, rows=4000, width=12):
+    left, right = (np.linalg.qr(normal(n, width))[0] for n in (rows, width))
+    return left * np.geomspace(1, 1 / condition, width) @ right
+
+
+TALL = {
+    "orthogonal": lambda: normal(4000, 12),
+    "in unlike units": lambda: normal(4000, 12) * np.geomspace(1e-12, 1e12, 12),
+    "far from zero": lambda: normal(4000, 12) + 1000,
+    **{f"condition {condition:g}": functools.partial(graded, condition) for condition in np.logspace(1, 15, 8)},
+    "with a growing inverse": lambda: np.linalg.qr(normal(4000, 30))[0] @ (2 * np.eye(30) - np.tri(30).T),
+    "with equal columns": lambda: normal(4000, 3)[:, [0, 1, 2, 1]],
+    "with a zero column": lambda: normal(4000, 3) * [1, 0, 1],
+    "huge": lambda: normal(4000, 12) * 1e170,
+    "tiny": lambda: normal(4000, 12) * 1e-160,
+    "single": lambda: graded(100).astype(np.float32),
+    "single and tiny": lambda: (normal(4000, 12) * 1e-36).astype(np.float32),
+    "complex": lambda: graded(30) * np.exp(1j * normal(4000, 1)) * np.exp(1j * normal(12)),
+}
+
+
+@pytest.mark.parametrize("make", TALL.values(), ids=TALL)
+def test_tall_factors_are_as_exact_as_householders_however_the_columns_lie(crew, make):
+    x = make()
+    (q, r), (other, _) = (
+        [part.array for part in perform(crew, size, OPTIONS, "linalg.qr", [Split(x, 0)], {"mode": "reduced"})[1]]
+        for size in (2, 3)
+    )
+    assert same_bits(q, other) and not np.tril(r, -1).any()
+    limit, largest = 30 * np.finfo(x.dtype).eps, np.abs(x).max(axis=0)
+    q = q.astype(np.result_type(q, float))
+    assert np.abs(q.conj().T @ q - np.eye(len(r))).max() < limit
+    assert np.all(np.abs(q @ r - x).max(axis=0) <= 2 * limit * largest)
+    _, [values] = perform(crew, 2, OPTIONS, "linalg.svdvals", [Split(x, 0)], {})
+    np.testing.assert_allclose(values.array, wanted := np.linalg.svdvals(x), rtol=0, atol=limit * wanted[0])
+
+
+def test_tall_factors_take_the_quick_way_unless_the_columns_are_nearly_dependent():
+    taken = [factors._by_cholesky(x) is not None for x in (normal(900, 40), normal(900, 40) + 3, graded(1e12))]
+    assert taken == [True, True, False]
