@@ -69,6 +69,17 @@ def _mean(x: Any, *, axis: Any, keepdims: bool) -> Any:
     return total / count if count <= 1 << 24 else (total / np.intp(count)).astype(x.dtype)
 
 
+_POWERS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
+
+
+def _pow(x: Any, power: Any, out: Any = None) -> Any:
+    """The shortcuts of NumPy's `**`. Its `pow` gives the same bits for them, but in a loop that is not vectorised."""
+    shortcut = _POWERS.get(power) if type(x) is np.ndarray and type(power) in (int, float) else None
+    if shortcut and (x.dtype.char in "fd" or (x.dtype.kind in "iu" and type(power) is int and power == 2)):
+        return shortcut(x, out=out)
+    return np.pow(x, power, out=out)
+
+
 # What these NumPy functions come down to. For a small array, their Python wrappers take longer than the work.
 _DIRECT: dict[str, Callable[..., Any]] = {
     "sum": np.add.reduce,
@@ -76,6 +87,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "max": np.maximum.reduce,
     "min": np.minimum.reduce,
     "mean": _mean,
+    "pow": _pow,
     "matrix_transpose": operator.attrgetter("mT"),
 }
 

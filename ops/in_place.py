@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from farhand.ops import elementwise, indexing, linalg
-from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Op, Result, Shape, define
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Op, Result, Shape, define, direct
 
 _SLAB = 1 << 18  # Elements that a kernel which cannot write in place computes aside at a time.
 
@@ -22,7 +22,7 @@ def check_target(name: str, shape: Shape | None, dtype: DType, target: Meta) -> 
 
 def change(op: Op, view: Any, other: Any) -> None:
     if op.kernel is None and op is not linalg.matmul:
-        getattr(np, op.name)(view, other, out=view)
+        direct(np, op.name)(view, other, out=view)
     elif op is linalg.matmul or view.size <= _SLAB:
         view[...] = op.compute(np, view, other)
     else:

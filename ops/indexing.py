@@ -151,6 +151,10 @@ def filled(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _gather(xp: Any, x: Any, *arrays: Any, key: Key) -> Any:
+    # For short rows `take` is many times quicker, and in these cases it lays out its result alike.
+    has_rows = key == (ARRAY,) and type(x) is type(arrays[0]) is np.ndarray and x.ndim and x.size
+    if has_rows and x.flags.c_contiguous and arrays[0].ndim == 1 and arrays[0].dtype.kind == "i":
+        return x.take(arrays[0], 0)
     return x[filled(key, arrays)]
 
 

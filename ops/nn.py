@@ -34,7 +34,8 @@ def _floating(xp: Any, x: Any) -> Any:
 def _sigmoid(xp: Any, x: Any) -> Any:
     x = _floating(xp, x)
     small = xp.exp(-xp.abs(x))
-    return xp.where(x < 0, small, 1) / (1 + small)
+    # The numerator is `small` below zero and otherwise 1. NumPy's `where` would take most of the time.
+    return xp.maximum(small, xp.asarray(x >= 0, dtype=x.dtype)) / (1 + small)
 
 
 def _shifted(xp: Any, x: Any, axis: int) -> Any:

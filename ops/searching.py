@@ -45,9 +45,10 @@ def stable_order(x: NDArray[Any]) -> NDArray[Any]:
     words <<= index_bits
     words |= np.arange(length, dtype=np.uint64)
     words.sort(stable=False)
+    is_exact = not dropped or (words[..., :-1] ^ words[..., 1:]).min() >> index_bits
     words &= (1 << index_bits) - 1
     order = words.view(INDEX)
-    if not dropped:
+    if is_exact:
         return order
     # Only elements that differ in the dropped bits alone can be out of order, and a merge sort is quick with so few.
     return np.take_along_axis(order, np.argsort(np.take_along_axis(x, order, -1), stable=True), -1)
@@ -139,7 +140,9 @@ def _isin_rule(x1: Input, x2: Input, *, invert: bool) -> Result:
 def _unique(xp: Any, x: Any, *, parts: str) -> Any:
     """`parts` completes the name of one of the standard's four functions."""
     if parts == "values":
-        return [xp.sort(xp.unique_values(x), stable=False)]  # NumPy leaves these alone unsorted.
+        values = xp.unique_values(x)  # NumPy leaves these alone unsorted, for some dtypes.
+        is_sorted = xp is np and values.dtype.kind == "f" and (values[:-1] < values[1:]).all()
+        return [values if is_sorted else xp.sort(values, stable=False)]
     return getattr(xp, f"unique_{parts}")(x)
 
 

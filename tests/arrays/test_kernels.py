@@ -1,4 +1,4 @@
-"""Sorts of arrays that are large enough for the quick ways give the bits of NumPy's stable sorts."""
+"""Kernels that take a quicker way than the plain NumPy call give its bits, on arrays that are large enough for that."""
 
 import numpy as np
 import pytest
@@ -50,3 +50,35 @@ def test_they_do_on_a_pool(ctx, dtype):
         x = fh.concat([x[:777], x[777:]])
         np.testing.assert_array_equal(fh.argsort(x).numpy(), np.argsort(data, stable=True))
         assert fh.sort(x).numpy().tobytes() == np.sort(data, stable=True).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", list(map(np.dtype, DTYPES)), ids=str)
+@pytest.mark.parametrize("power", [2, 2.0, 0.5, -1.0, 3], ids=repr)
+def test_powers_with_shortcuts(dtype, power):
+    for data in contents(dtype, 3000):
+        x, wanted = fh.asarray(data), np.pow(data, power)
+        results = [x**power]
+        if wanted.dtype == dtype:
+            x **= power
+            results.append(x)
+        assert all((found.dtype, found.tobytes()) == (wanted.dtype, wanted.tobytes()) for found in fh.fetch(results))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("rows", [np.array([3, -1, 0, 3], np.int8), np.array([[1, 2, 0], [0, 1, -4]]).T], ids=str)
+def test_rows_by_index(order, rows):
+    data = np.arange(24.0).reshape(4, 3, 2).copy(order)
+    found, wanted = fh.asarray(data)[rows].numpy(), data[rows]
+    assert (found.tolist(), found.strides) == (wanted.tolist(), wanted.strides)
+    with pytest.raises(IndexError, match="out of bounds"):
+        fh.asarray(data)[rows + 4].numpy()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ["float16", "float32", "float64"])), ids=str)
+def test_sigmoid_and_unique_values(dtype):
+    for data in contents(dtype, 3000):
+        small = np.exp(-abs(data))
+        np.testing.assert_array_equal(fh.nn.sigmoid(data).numpy(), np.where(data < 0, small, 1) / (1 + small))
+        np.testing.assert_array_equal(fh.unique_values(data).numpy(), np.unique(data, equal_nan=False))
