@@ -61,7 +61,8 @@ def _keys(x: NDArray[Any]) -> NDArray[np.uint64]:
         floats[np.isnan(floats)] = np.abs(np.nan)
         x = floats.view(f"i{x.itemsize}")
         x ^= (x >> 8 * x.itemsize - 1) & np.iinfo(x.dtype).max  # A negative float's bits grow as it falls.
-    return np.subtract(x, x.min(), dtype=np.uint64, casting="unsafe", order="C")
+    keys: NDArray[np.uint64] = np.subtract(x, x.min(), dtype=np.uint64, casting="unsafe", order="C")
+    return keys
 
 
 def _ascending(xp: Any, x: Any, axis: int, stable: bool) -> Any:

@@ -73,16 +73,14 @@ def _tall_qr(job: Job) -> Any:
 
     def tile(start: int, stop: int) -> _Factor:
         rows = np.ascontiguousarray(x.rows(start, stop), double)
-        if len(rows) >= _GRAM_ASPECT * width and (found := _by_cholesky(rows)) is not None:
-            r, basis, mix = found
-        else:
-            (r, basis), mix = factored(rows) if wants_q else (*factored(rows), None), None
+        found = _by_cholesky(rows) if len(rows) >= _GRAM_ASPECT * width else None
+        r, *q = found or factored(rows)
         if not wants_q:
             return _Factor(r.astype(dtype))
-        if basis is not rows:  # It waits in the result's own rows.
-            left.rows(start, stop)[:, : len(r)] = basis
-        mix = None if mix is None else team.keep(mix)
-        return _Factor(r.astype(dtype), mix, (), (start, stop), x if basis is rows else left)
+        if q[0] is not rows:  # It waits in the result's own rows.
+            left.rows(start, stop)[:, : len(r)] = q[0]
+        mix = team.keep(q[1]) if found else None
+        return _Factor(r.astype(dtype), mix, (), (start, stop), x if q[0] is rows else left)
 
     def joined(*children: _Factor, everywhere: bool = False) -> _Factor:
         tall = np.concatenate([child.r for child in children])
