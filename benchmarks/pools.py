@@ -1,6 +1,6 @@
 """Checks what pools promise of speed, memory and scale, printing each figure beside its target. Exits with 1 on a miss.
 
-    python benchmarks/pools.py [speed] [large] [wide]
+    python benchmarks/pools.py [large] [speed] [memory] [growth] [wide]
 
 It needs Linux, two cores with nothing else to do, and for `large` 8 GB of memory.
 """
@@ -8,7 +8,6 @@ It needs Linux, two cores with nothing else to do, and for `large` 8 GB of memor
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import sys
 import time
@@ -18,8 +17,9 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from pool_jobs import JOBS, Make
-from scaling import MIB, Line, task
+from libraries import Farhand, NumPy
+from pool_jobs import ITERATIVE, JOBS, Job, Setting, check, formula, prepared
+from scaling import MIB, Line, peak_bytes, task
 
 import farhand as fh
 
@@ -28,16 +28,11 @@ ROWS, COLUMNS = 5_000_000, 50  # 2 GB.
 LIMIT = 1800 * MIB
 
 
-def maker(place: Callable[[Any], Any], shrink: int = 1) -> Make:
-    random = np.random.default_rng(0)
-    return lambda rows, *rest: place(random.random((max(rows // shrink, 100), *rest)))
-
-
-def on(device: Any, job: Any, shrink: int = 1) -> Callable[[], Any]:
+def on(device: Any, job: Job, data: float = 1, steps: float = 1) -> Callable[[], Any]:
     """The job on farhand, once its answer has been checked against NumPy's."""
-    run = job(fh, maker(functools.partial(fh.asarray, device=device), shrink))
-    np.testing.assert_allclose(run().numpy(), job(np, maker(np.asarray, shrink))(), rtol=1e-7, atol=1e-9)
-    return lambda: run().numpy()
+    run, reference = (prepared(job, Setting(library, data, steps)) for library in (Farhand(device), NumPy()))
+    check(run(), reference())
+    return run
 
 
 def seconds(run: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
@@ -52,6 +47,35 @@ def speed() -> Iterator[Line]:
             runs = on(task(0), job), on(ctx.pool(), job)
             one, both = map(median, zip(*[list(map(seconds, runs)) for _ in range(3)], strict=True))
             yield Line(f"{job.__name__}: pool against one task", one / both, 1, f"{both:.3f} s, {one:.3f} s", True)
+
+
+def memory() -> Iterator[Line]:
+    with fh.LocalCluster({"worker": FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
+        pool = ctx.pool(tolerate=0)
+        on(pool, formula, data=0.02)  # The workers load their code.
+        pool.settle()
+        pids = list(map(cluster.pid, pool.tasks))
+        for pid in pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # The peak starts again from the present size.
+        before, setting = sum(map(peak_bytes, pids)), Setting(Farhand(pool))
+        check(prepared(formula, setting)(), prepared(formula, Setting(NumPy()))())
+        rise = sum(map(peak_bytes, pids)) - before
+    detail = f"{rise / MIB:.0f} MiB, {setting.input_bytes / MIB:.0f} MiB"
+    yield Line("formula: workers' memory against inputs", rise / setting.input_bytes, 1.3, detail)
+
+
+def growth() -> Iterator[Line]:
+    """The target is NumPy's own growth where that is more, as when the smaller size fits the cache."""
+    cases = [(job, "data", (1, 1)) for job in JOBS] + [(job, "steps", (0.1, 10)) for job in ITERATIVE]
+    with fh.LocalCluster({"worker": FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
+        for job, what, larger in cases:
+            runs = [on(ctx.pool(), job, *scale) for scale in ((0.1, 1), larger)]
+            runs += [prepared(job, Setting(NumPy(), *scale)) for scale in ((0.1, 1), larger)]
+            small, big, numpy_small, numpy_big = (median(seconds(run) for _ in range(3)) for run in runs)
+            detail = f"{big:.3f} s, {small:.3f} s; NumPy grows {numpy_big / numpy_small:.1f} times"
+            yield Line(
+                f"{job.__name__}: 10x the {what}", big / small, max(12, round(numpy_big / numpy_small, 1)), detail
+            )
 
 
 def large() -> Iterator[Line]:
@@ -93,7 +117,7 @@ def client_cost(ctx: fh.Context, pool: fh.Pool) -> float:
 def wide() -> Iterator[Line]:
     with fh.LocalCluster({"few": FEW, "rest": MANY - FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
         for job in JOBS:
-            on(ctx.pool("", split_bytes=1024), job, shrink=200)
+            on(ctx.pool("", split_bytes=1024), job, data=0.005, steps=0.2)
         few, many, fine = (
             client_cost(ctx, ctx.pool(pattern, blocks=blocks, split_bytes=0))
             for pattern, blocks in (("/job:few", 64), ("", 64), ("/job:few", 4096))
@@ -117,4 +141,4 @@ def report(description: str, *measures: Callable[[], Iterator[Line]]) -> None:
 
 
 if __name__ == "__main__":
-    report(__doc__, large, speed, wide)  # The peak of memory must come first.
+    report(__doc__, large, speed, memory, growth, wide)  # The peak of memory must come first.

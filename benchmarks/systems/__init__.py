@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 PEERS = {"tensorflow": "TensorFlow", "torch": "torch RPC", "ray": "Ray", "dask": "Dask"}
+ARRAY_PEERS = {"dask": "Dask", "heat": "Heat"}  # Those that run the whole programs of pool_jobs.py.
 OWN = {"farhand": "farhand", "farhand-grpc": "farhand, no shared memory"}
 LEARNING_RATE = 0.1
 
