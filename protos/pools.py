@@ -52,3 +52,4 @@ class Progress(NamedTuple):
     seconds: float  # Spent on the team's ops so far.
     keeping: float  # And on its keeps.
     room: int  # The bytes that it could still allocate, if it dropped its second copies.
+    has_backlog: bool = False  # Whether it has put off some of those ops.

@@ -123,7 +123,7 @@ class Command(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., peers: _Optional[_Union[PeerList, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_local_stream: bool = ..., released: _Optional[_Iterable[int]] = ..., stalled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "has_backlog", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,7 @@ class Report(_message.Message):
     HELD_UP_BY_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     SHEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
@@ -153,8 +154,9 @@ class Report(_message.Message):
     held_up_by: int
     used: int
     sheddings: int
+    has_backlog: bool
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., has_backlog: bool = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Bundle(_message.Message):
     __slots__ = ("body", "session", "pin", "source")

@@ -286,7 +286,7 @@ class Link:
             self.context.stir_pools()
         session.awaited = session.pins.receiver(report.pins) if report.pins else report.held_up_by
         if report.done or report.received:
-            session.failed_updates = report.failed_updates
+            session.failed_updates, session.has_backlog = report.failed_updates, report.has_backlog
             self._sender.acknowledge(report)
         if session.route.outbox.acknowledge(report):
             session.wake()

@@ -100,7 +100,7 @@ class Session:
         self.broken = False  # Whether that is a bug in farhand, which `gone` then describes.
         self.closed = ""  # Set instead when the context itself has ended.
         self.failed_copies = self.sheddings = 0
-        self.failed_updates = False
+        self.failed_updates = self.has_backlog = False
         self.cancels = 0
         self.receivers: WeakMembers[Session] = WeakMembers()
         # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.
@@ -135,7 +135,7 @@ class Session:
     @property
     def has_work(self) -> bool:
         """What a pool has sent does not count, since the pool goes on without a task."""
-        if self.issued != self.confirmed or self.late:
+        if self.issued != self.confirmed or self.late or self.has_backlog:
             return self.issued != self._written_off
         return bool(self.transfers) and not all(is_for_pool for _, _, is_for_pool in self.transfers.copy().values())
 

@@ -238,7 +238,7 @@ class Driver:
             self.tasks.probe()
             if machine.log.degraded:
                 machine.snapshot()
-        barrier.mark = machine.mark(anyway=barrier.level == SETTLED)
+        barrier.mark = self.tasks.finish(anyway=barrier.level == SETTLED)
         self._barriers.append(barrier)
 
     def _pass(self, barrier: Barrier) -> bool:

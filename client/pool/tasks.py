@@ -70,7 +70,7 @@ class Tasks:
         self._marks: dict[int, Poll | None] = {}  # None for one that has to be asked again.
         self._began = self._probed = 0.0
         self._protect_at, self._pause = 0.0, 0.5
-        self._has_warned = False
+        self._has_warned = self._finishes = self._has_backlog = False
 
     def observe(self) -> None:
         if (topology := self._context.topology) is not self._topology:
@@ -102,6 +102,14 @@ class Tasks:
         elif now >= self._protect_at:
             self._protect_at = 0.0
             machine.snapshot()
+
+    def finish(self, *, anyway: bool) -> int:
+        """The mark after which the members have run all that they were sent, and have put none of it off."""
+        self._finishes = True
+        try:
+            return self.machine.mark(anyway=anyway or self._has_backlog or not self.machine.window.is_empty)
+        finally:
+            self._finishes = False
 
     def probe(self) -> None:
         """Has each pair of tasks that could not reach each other try again, from the side that is not at work."""
@@ -189,7 +197,7 @@ class Tasks:
 
     def mark(self, mark: int) -> None:
         crew = self._crew
-        questions = [(session, Query, ("pool_progress", [crew.number])) for session in crew.sessions]
+        questions = [(session, Query, ("pool_progress", [crew.number, self._finishes])) for session in crew.sessions]
         self._marks[mark] = Poll(questions, functools.partial(self._post, self._hear_mark, crew, mark))
 
     def take_stock(self, members: Sequence[int], attempt: int) -> None:
@@ -210,6 +218,8 @@ class Tasks:
             "again, or restore it from a checkpoint."
         )
         self.failed_copies += 1
+        if fact.is_variable:
+            self.unseen.forget_losses()
         task = next((self._places[serial].task for serial in change.missing), None)
         self.stale[fact.handle] = failure = Failure("StaleHandleError", problem, task)
         return failure
@@ -288,7 +298,9 @@ class Tasks:
                 self._marks[mark] = None
             else:
                 self._marks.pop(mark, None)
-                self.machine.confirm(mark, [Progress(*answer) for answer in answers])
+                progress = [Progress(*answer) for answer in answers]
+                self._has_backlog = any(member.has_backlog for member in progress)
+                self.machine.confirm(mark, progress)
 
     def _hear_stock(self, members: Sequence[int], seated: Sequence[Session], attempt: int, answers: Any) -> None:
         if type(answers) is Failure:

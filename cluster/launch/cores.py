@@ -42,6 +42,12 @@ def fair_share(workers: int, cpus: Collection[int] | None = None) -> int | None:
     return max(1, cores // max(1, workers))
 
 
+def own_threads() -> int:
+    """How many this process should keep busy, by its environment or else by its cores."""
+    said = [os.environ.get(variable, "").strip() for variable in THREAD_VARIABLES]
+    return max(1, next((int(count) for count in said if count.isdecimal()), usable_cores()))
+
+
 def limit_threads(count: int) -> None:
     """Sizes the pools of the libraries that this process has yet to load."""
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))

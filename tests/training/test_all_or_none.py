@@ -278,7 +278,7 @@ def test_an_uploaded_variable_needs_no_room_for_a_second_copy(tight):
 
 def test_the_documented_loop_outlives_a_loss_during_its_restore(tmp_path, monkeypatch):
     ps, steps, restore = "/job:ps/task:0", iter(range(10**6)), fh.checkpoint.Manager.restore
-    loop = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
+    loop = re.search(r"```python\n(state = .*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
     mishaps = ["restart", "kill"]
 
     def step(state, data):

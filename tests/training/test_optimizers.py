@@ -264,9 +264,10 @@ def test_apply_does_not_wait_for_a_frozen_worker(kind, way, cluster, cluster_ctx
     cluster_ctx.sync()
     cluster.pause(TASK_0)
     try:
-        step = way(kind(variables, fh.asarray(0.1, device=TASK_0)).apply)
-        step(gradients)
-        step(gradients)
+        for variable, gradient, home in zip(variables, gradients, homes, strict=True):
+            step = way(kind([variable], fh.asarray(0.1, device=home)).apply)
+            step([gradient])
+            step([gradient])
     finally:
         cluster.resume(TASK_0)
     for variable in variables:

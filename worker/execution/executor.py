@@ -15,6 +15,9 @@ from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, FailedInputError, Failure, InvalidArgumentError, NotFoundError
 from farhand.protos.instructions import KINDS, Define, RunOp
 from farhand.worker.execution.user_code import Kept
+from farhand.worker.fusion import arrays, kernels
+from farhand.worker.fusion.backlog import Backlog
+from farhand.worker.fusion.node import Origin
 from farhand.worker.monitoring.counters import Counters
 from farhand.worker.monitoring.profile import Recorder, now
 from farhand.worker.storage import promises, variables
@@ -25,8 +28,9 @@ from farhand.worker.storage.variables import TaskContext
 
 UNKNOWN_OP = "this worker has no op named {!r}. Start it with --plugin, naming the module that registers it"
 _SCALARS = (np.generic, bool, int, float, complex)
+_DEFERRED = object()
 _CARRY_VOTES = (identity, move)
-_GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY = range(5)
+_GENERAL, _ARRAY, _ARRAY_ARRAY, _ARRAY_SCALAR, _SCALAR_ARRAY, _FUSING = range(6)
 _FORMS: dict[tuple[bool, ...], int] = {
     (False,): _ARRAY,
     (False, False): _ARRAY_ARRAY,
@@ -87,14 +91,15 @@ def _refuse(problem: str, *operands: Any) -> None:
 class Step:
     """A call that the client has defined: an op with its attributes, ready to run."""
 
-    __slots__ = ("form", "name", "op", "overwrite", "run", "scalars", "tally", "target")
+    __slots__ = ("form", "kernel", "name", "op", "overwrite", "quick", "run", "scalars", "tally", "target")
 
     def __init__(self, call: Define, owner: TaskContext, counters: Counters, reuses: int | None = None) -> None:
         """`reuses` is an operand whose buffer may take the result, at its last use."""
         self.op = op = REGISTRY.get(call.op)
         self.name, self.scalars = call.op if op is None else op.label, call.scalars
         self.tally = counters.tally("unknown" if op is None else self.name)  # Made-up names must not pile up.
-        self.form = _GENERAL
+        self.form, self.quick = _GENERAL, call.quick
+        self.kernel: Callable[..., Any] | None = None  # For tiles, if it may be fused.
         self.target: int | None = None  # The operand that it may write to.
         self.overwrite: np.ufunc | None = None  # What then runs in place of `run`.
         if op is None:
@@ -111,6 +116,8 @@ class Step:
             self.target, self.overwrite = reuses, ufunc
         else:
             self.form = _FORMS.get(self.scalars, _GENERAL)
+        if call.nbytes * 8 >= arrays.MIN_BYTES and call.device == CPU and kernels.may_fuse(op):
+            self.form, self.kernel = _FUSING, op.bind(np, encoding.unpack(call.attrs))
 
     def _unknown(self, *operands: Any) -> None:
         raise NotFoundError(UNKNOWN_OP.format(self.name))
@@ -126,6 +133,8 @@ class Executor:
         self.stopped = False  # Likewise, when the session ends.
         self.recorder: Recorder | None = None  # While a profile is open.
         self.steps: dict[int, Step] = {}
+        self.backlog = Backlog(store, counters)
+        self.defers = False  # Whether the backlog may have ops of this loop's, and not just a pool's.
         self._faults = owner.task.faults
         self._batch: Sequence[Any] = ()
         self._cursor: Iterator[Any] = iter(())
@@ -142,6 +151,8 @@ class Executor:
             if code == -1:
                 free(item)
             elif code < 0:
+                if absent:
+                    self.backlog.before(code)
                 if self.recorder is None:
                     self.handlers[code](KINDS[code](*item))
                 else:
@@ -160,6 +171,8 @@ class Executor:
                         result = step.run(resident[item[3]])
                     elif form == 4:
                         result = step.run(item[3], resident[item[4]])
+                    elif form == 5:
+                        result = self._run_watched(step, RunOp.of(item))
                     else:
                         result = self._run_general(step, item[3:], item[2])
                     step.tally.ran += 1.0
@@ -187,7 +200,7 @@ class Executor:
         self.store.put(handle, value)
 
     def clear(self) -> None:
-        for held in (self.store, self.steps, self.handlers, self.owner.unseen):
+        for held in (self.store, self.backlog, self.steps, self.handlers, self.owner.unseen):
             held.clear()
 
     def _define(self, call: Define) -> None:
@@ -200,7 +213,13 @@ class Executor:
         return [self.store.get(given) for scalar, given in zip(step.scalars, op.operands, strict=True) if not scalar]
 
     def _run_watched(self, step: Step, op: RunOp) -> Any:
-        """For when an input may be absent, memory is scarce, a fault is armed, or under a cancel or a profile."""
+        """For when an input may be absent, memory is scarce, a fault is armed, or under a cancel or a profile.
+
+        It gives `_DEFERRED` for an op that it has put off.
+        """
+        if step.kernel is not None and not (self.skipping or self.recorder) and self._defer(step, op):
+            return _DEFERRED
+        self.backlog.make_way(step.op, not step.quick)
         failure = next((value for value in self._inputs(step, op) if type(value) is Failure), None)
         if self.skipping and step.op is not promises.commit and (step.op not in _CARRY_VOTES or self.drops_copies()):
             raise cancelled()
@@ -217,6 +236,21 @@ class Executor:
         finally:
             if self.recorder is not None:
                 self.recorder.record("op", step.name, began, op.site)
+
+    def _defer(self, step: Step, op: RunOp) -> bool:
+        assert step.op is not None and step.kernel is not None and isinstance(op.outputs, int)
+        backlog, pairs = self.backlog, list(zip(step.scalars, op.operands, strict=True))
+
+        backlog.settle()
+        operands = [x if scalar else backlog.node_of(x) or self.store.get(x) for scalar, x in pairs]
+        if (node := arrays.node_for(step.op, step.kernel, operands)) is None or not backlog.admits(node.nbytes):
+            return False
+        if self._faults.armed:
+            self._faults.before_op(step.name)
+        handles = [x for scalar, x in pairs if not scalar]
+        backlog.add(node, op.outputs, Origin(step.name, op.site, step.tally.count_failure), handles)
+        self.defers = True
+        return True
 
     def _run_general(self, step: Step, given: Sequence[Any], last_use: int) -> Any:
         store, target = self.store, step.target
@@ -248,6 +282,8 @@ class Executor:
         return step.run(*operands)
 
     def _keep(self, outputs: int | tuple[int, ...], result: Any) -> None:
+        if result is _DEFERRED:
+            return
         if isinstance(outputs, int):
             self.put(outputs, settle(result))
         elif outputs:

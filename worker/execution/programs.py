@@ -34,6 +34,7 @@ class Program:
             store.put(slot, outer.store.get(handle))
         store.resident.update(zip(self._numbers, call.numbers, strict=True))
         inner.run(self._batch)
+        inner.backlog.rest()
         for slot, handle in zip(self._outputs, call.outputs, strict=True):
             outer.put(handle, store.get(slot))
         outer.inner = inner.recorder = None

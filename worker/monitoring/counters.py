@@ -16,6 +16,9 @@ class Tally:
     ran: float = 0.0  # Exact up to 2**53, and cheaper to add to than an int, which has no free list.
     failed: int = 0
 
+    def count_failure(self, _: object) -> None:
+        self.failed += 1
+
 
 @dataclass
 class Counters:
@@ -32,6 +35,7 @@ class Counters:
     # How many batches fell under each of BATCH_SECONDS and no lower one, and last, how many under none.
     batches: list[int] = field(default_factory=lambda: [0] * (len(BATCH_SECONDS) + 1))
     batch_seconds: float = 0.0
+    fused_ops: int = 0  # Runs of an op whose result was used tile by tile, and not stored.
     pool_copied_bytes: int = 0  # Received as second copies or in a restore. The totals above leave these out.
     pool_recoveries: int = 0
     pool_replayed_ops: int = 0
@@ -60,6 +64,7 @@ class Counters:
             ours.failed += theirs.failed
         self.batches = [ours + theirs for ours, theirs in zip(self.batches, other.batches, strict=True)]
         self.batch_seconds += other.batch_seconds
+        self.fused_ops += other.fused_ops
         self.pool_copied_bytes += other.pool_copied_bytes
         self.pool_recoveries += other.pool_recoveries
         self.pool_replayed_ops += other.pool_replayed_ops

@@ -3,55 +3,21 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from farhand.ops.base import Meta
 from farhand.ops.layouts import Cuts
-from farhand.worker.pool import layout
+from farhand.worker.fusion import kernels, tiling
+from farhand.worker.fusion.tiling import RUN_BYTES
+from farhand.worker.pool import layout, stages
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut, resized
-from farhand.worker.pool.team import RUN_BYTES
 
-# On real numbers, these give the same bits whichever of NumPy's loops runs them.
-_EXACT = frozenset(
-    [
-        "abs",
-        "add",
-        "astype",
-        "ceil",
-        "copy",
-        "divide",
-        "equal",
-        "floor",
-        "greater",
-        "greater_equal",
-        "identity",
-        "imag",
-        "isfinite",
-        "isinf",
-        "isnan",
-        "less",
-        "less_equal",
-        "move",
-        "multiply",
-        "negative",
-        "not_equal",
-        "positive",
-        "real",
-        "sqrt",
-        "square",
-        "stop_gradient",
-        "subtract",
-        "trunc",
-        "where",
-    ]
-)
-_COMPLEX_PRODUCTS = frozenset({"divide", "multiply", "sqrt", "square"})
 Reader = Callable[[int, int], Any]
 
 
@@ -78,16 +44,8 @@ def reader(x: Any, known: Meta) -> Reader:
     """Gives rows without gaps, in the order of axes that NumPy would have. Sums then do not depend on the pieces."""
     if not isinstance(x, Part | np.ndarray):
         return lambda start, stop: x
-    order = back = list(range(x.ndim))
-    if (strides := known.strides) and all(strides):
-        order = sorted(order, key=lambda axis: -abs(strides[axis]))
-        back = [order.index(axis) for axis in back]
-
-    def packed(array: NDArray[Any]) -> NDArray[Any]:
-        # Even the stride of an axis of length 1 may decide whether a product goes to BLAS.
-        turned = array.transpose(order)
-        return turned.ravel().reshape(turned.shape).transpose(back)
-
+    order = tiling.order_of(known)
+    back, packed = tiling.inverse(order), functools.partial(tiling.packed, order=order)
     if isinstance(x, np.ndarray):
         whole = packed(x)
         return lambda start, stop: whole
@@ -142,11 +100,17 @@ def _joined(job: Job, found: list[Any]) -> list[Any]:
 
 @algorithm("blockwise")
 def blockwise(job: Job) -> list[Part]:
-    kernel, is_elementwise = job.op.bind(np, job.attrs), _ignores_blocks(job)
-    if is_elementwise and (found := _at_once(job, kernel)) is not None:
+    kernel = job.op.bind(np, job.attrs)
+    is_elementwise = kernels.ignores_cuts(job.op, job.operands, job.result.dtype)
+    for_tiles = stages.elementwise_kernel(job, kernel) if job.may_wait else None
+    if is_elementwise and for_tiles is None and (found := _at_once(job, kernel)) is not None:
         return [found]
     cuts = common_cuts(job)
     operands = aligned(job, cuts)
+    if for_tiles is not None:
+        return [stages.deferred(job, cuts, operands, *for_tiles)]
+    if job.op.pattern in stages.ON_LINES and not job.op.plugin:
+        return [stages.on_lines(job, cuts, operands[0], kernel)]
     if is_elementwise:
         nbytes = max([x.nbytes for x in operands if type(x) is Part])
         return assemble(job, cuts, lambda start, stop: _elementwise(job, kernel, operands, start, stop), nbytes)
@@ -154,24 +118,8 @@ def blockwise(job: Job) -> list[Part]:
     return per_block(job, cuts, lambda start, stop: kernel(*[rows(start, stop) for rows in read]))
 
 
-def _ignores_blocks(job: Job) -> bool:
-    """Whether an element's bits are the same in any company. NumPy picks some loops by the lengths and strides."""
-    op = job.op
-    if op.pattern != "elementwise" or op.plugin:
-        return False
-    if op.name == "pow" and getattr(job.operands[1], "shape", None):
-        return False
-    kind = job.result.dtype.char
-    if op.name == "abs" and np.iscomplexobj(job.operands[0]):
-        return False
-    return kind not in "eFD" or (op.name in _EXACT and (kind == "e" or op.name not in _COMPLEX_PRODUCTS))
-
-
 def _plain(job: Job, arrays: list[Any]) -> list[Any]:
-    """Without the gaps and reversals for which NumPy has loops that round otherwise."""
-    if job.op.name in _EXACT or job.result.dtype.kind != "f":
-        return arrays
-    return [x.copy("K") if type(x) is np.ndarray and not x.flags.forc else x for x in arrays]
+    return arrays if kernels.is_exact(job.op, job.result.dtype) else kernels.plain(arrays)
 
 
 def _at_once(job: Job, kernel: Callable[..., Any]) -> Part | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,12 +16,14 @@ from farhand.ops.layouts import Options
 from farhand.protos import encoding, wire
 from farhand.protos.instructions import RunOnPool
 from farhand.worker.execution.executor import settle
+from farhand.worker.fusion.backlog import Demand
 from farhand.worker.pool import algorithms, arithmetic, jobs, outside, state  # noqa: F401 - they register
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.team import Team
 from farhand.worker.storage.spare import SPARE
 
 _WITHOUT_BLAS = frozenset({"elementwise", "view", "reshape", "write", "variable", "random", "create", "join"})
+_FUSING = frozenset({"blockwise", "reduce", "product", "view"})
 _CACHED_BYTES = 4 * wire.KIB  # Longer calls are decoded each time.
 
 
@@ -32,6 +35,8 @@ class Known(NamedTuple):
     call: sharding.Call | None  # None if this worker lacks the op.
     plan: sharding.Plan
     alone: bool
+    nbytes: float = math.inf  # Of its largest operand or result, if all are known.
+    may_fuse: bool = False
 
 
 def decode(data: bytes, team: Team) -> Known:
@@ -45,7 +50,10 @@ def _decode(data: bytes, options: Options, alike: bool) -> Known:
         return Known(name, scalars, None, plan, False)
     metas = list(map(_meta, operands))
     call = sharding.Call(op, metas, axes, encoding.unpack(attrs), list(map(_meta, results)), options)
-    return Known(op.label, scalars, call, plan, sharding.runs_alone(op, plan, alike))
+    arrays = [x for x, scalar in zip(metas, scalars, strict=True) if not scalar] + list(call.results)
+    nbytes = max([math.inf if x is None else x.nbytes for x in arrays], default=0)
+    may_fuse = plan.algorithm in _FUSING and len(results) == 1 and nbytes < math.inf and not op.plugin
+    return Known(op.label, scalars, call, plan, sharding.runs_alone(op, plan, alike), nbytes, may_fuse)
 
 
 _decode_cached = functools.lru_cache(maxsize=1024)(_decode)
@@ -55,7 +63,32 @@ def _meta(described: Sequence[Any] | None) -> Meta | None:
     return None if described is None else meta(*described)
 
 
-def perform(team: Team, known: Known, call: sharding.Call, order: RunOnPool, operands: list[Any]) -> list[Any]:
+def may_wait(team: Team, known: Known, order: RunOnPool) -> bool:
+    """Whether the op is worth putting off, and can be. The members need not agree."""
+    if not known.may_fuse or known.call is None:
+        return False
+    backlog = team.backlog
+    if known.call.op.view or known.nbytes < min(team.options.split_bytes, wire.MIB):
+        given = zip(known.scalars, order.operands, strict=True)
+        if not any(not scalar and backlog.node_of(x) for scalar, x in given):
+            return False
+    return backlog.admits(0 if known.call.op.view else int(known.nbytes) * (len(order.operands) + 1) // team.size)
+
+
+def operands_of(team: Team, known: Known, order: RunOnPool, deferred: bool) -> list[Any]:
+    """With `deferred`, those that have been put off stay so."""
+    found: dict[int, Any] = {}
+    for scalar, x in zip(known.scalars, order.operands, strict=True):
+        if not scalar and x not in found:
+            node = team.backlog.node_of(x) if deferred else None
+            wrap: Any = node and node.wrap
+            found[x] = team.store.get(x) if node is None else Part.deferred(Demand(team.backlog, node), wrap.cuts)
+    return [x if scalar else found[x] for scalar, x in zip(known.scalars, order.operands, strict=True)]
+
+
+def perform(
+    team: Team, known: Known, call: sharding.Call, order: RunOnPool, operands: list[Any], may_wait: bool
+) -> list[Any]:
     """The results or, for an update, a list of the changes that are left to make."""
     if known.alone:
         results = _alone(team, call, operands)
@@ -68,7 +101,7 @@ def perform(team: Team, known: Known, call: sharding.Call, order: RunOnPool, ope
                 stack.enter_context(team.store.taking(order.operands[0], operands, 0))
             if call.op.pattern not in _WITHOUT_BLAS or call.op.plugin or call.op.in_place:
                 stack.enter_context(arithmetic.one_blas_thread())
-            job = jobs.Job(team, call, known.plan, operands)
+            job = jobs.Job(team, call, known.plan, operands, may_wait)
             results = outside.AS_THEY_ARE.get(known.plan.algorithm, jobs.perform)(job)
     if SPARE.spent and not call.op.view and not (known.alone and call.op.stateful):
         shared_by = 1 if known.alone else team.size

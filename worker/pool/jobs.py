@@ -10,6 +10,7 @@ import numpy as np
 from farhand.ops import sharding
 from farhand.ops.base import REGISTRY, Meta, Op, meta
 from farhand.ops.sharding import Call, Plan
+from farhand.worker.fusion.node import Node
 from farhand.worker.pool import layout
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.team import Team
@@ -20,6 +21,7 @@ class Job(NamedTuple):
     call: Call
     plan: Plan
     operands: list[Any]  # Parts, whole arrays and scalars.
+    may_wait: bool = False  # Whether its result may be a deferred part, or `Owed`.
 
     @property
     def op(self) -> Op:
@@ -34,6 +36,18 @@ class Job(NamedTuple):
         known = self.call.results[0]
         assert known is not None
         return known
+
+
+class Owed(NamedTuple):
+    """The result of an op that combines blocks: a sink for this task's, and what then talks with the others."""
+
+    sink: Node
+    finish: Callable[[], Any]
+
+    def result(self, team: Team) -> Any:
+        team.backlog.force(self.sink)
+        self.sink.check()
+        return self.finish()
 
 
 Algorithm = Callable[[Job], Any]
@@ -68,6 +82,18 @@ def axis_of(value: Any) -> int | None:
 
 def perform(job: Job) -> list[Any]:
     found = ALGORITHMS[job.plan.algorithm](job)
+    if type(found) is Owed:
+        finish = found.finish
+        owed = Owed(found.sink, lambda: _conformed(job, finish()))
+        return [owed] if job.may_wait else owed.result(job.team)  # type: ignore[no-any-return]
+    results = _conformed(job, found)
+    for x in () if job.may_wait else results:
+        if type(x) is Part:
+            x.compute()
+    return results
+
+
+def _conformed(job: Job, found: Any) -> list[Any]:
     results = found if isinstance(found, list) else [found]
     if job.plan.algorithm == "variable":
         return results

@@ -18,8 +18,10 @@ from farhand.protos.errors import CancelledError, Error, FailedInputError, Failu
 from farhand.protos.instructions import Adopt, Amend, Export, JoinPool, Keep, LeavePool, Replay, Restore, RunOnPool
 from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import UNKNOWN_OP, Executor, cancelled
+from farhand.worker.fusion.node import Origin
 from farhand.worker.monitoring.profile import now
 from farhand.worker.pool import calls, outside
+from farhand.worker.pool.jobs import Owed
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.post import TeamPost
 from farhand.worker.pool.recovery import keeping
@@ -29,6 +31,8 @@ from farhand.worker.storage import promises, variables
 from farhand.worker.storage.memory import total_bytes
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.transfers.mail import Mail
+
+_DEFERRED: list[Any] = []
 
 
 @dataclasses.dataclass
@@ -41,7 +45,7 @@ class _Seat:
     shelf: Shelf
     heals: bool
     replay: Replay | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # Spent on its ops, less what the session's backlog has counted.
     keeping: float = 0.0
 
 
@@ -85,7 +89,10 @@ class Member:
         owner.in_doubt = self._executor.owner.in_doubt
         post = TeamPost(self._mail, order.team, order.serials, order.rank)
         team = Team(order.rank, size, options, order.alike, post, owner)
-        self._seats[order.team] = _Seat(order.team, team, post, self._shelves[order.pool], order.heals)
+        team.backlog = backlog = self._executor.backlog
+        self._seats[order.team] = _Seat(
+            order.team, team, post, self._shelves[order.pool], order.heals, seconds=-backlog.seconds
+        )
 
     def close(self) -> None:
         self._store.memory.reserves.difference_update(self._shelves.values())
@@ -99,11 +106,15 @@ class Member:
         for handle in order.handles:
             self._store.free(handle)
 
-    def _progress(self, team: int) -> tuple[Any, ...]:
-        seat = self._seats[team]
+    def _progress(self, team: int, finishes: bool) -> tuple[Any, ...]:
+        seat, backlog = self._seats[team], self._executor.backlog
+        if finishes:
+            backlog.finish()
         memory = self._store.memory
         copies = 0 if memory.limit is None else sum(total_bytes(reserve.copies()) for reserve in tuple(memory.reserves))
-        return tuple(pools.Progress(seat.seconds, seat.keeping, memory.room + copies))
+        return tuple(
+            pools.Progress(seat.seconds + backlog.seconds, seat.keeping, memory.room + copies, backlog.has_work)
+        )
 
     def _adopt(self, order: Adopt) -> None:
         seat, rows = self._seats[order.team], self._store.get(order.rows)
@@ -141,19 +152,76 @@ class Member:
             variable.cell.end(variables.RESET.format(variable.cell.container))
 
     def _run(self, order: RunOnPool) -> None:
-        seat, executor = self._seats[order.team], self._executor
-        known, began, post = calls.decode(order.call, seat.team), now(), seat.post
+        seat, executor, backlog = self._seats[order.team], self._executor, self._executor.backlog
+        known = calls.decode(order.call, seat.team)
+        is_plain = order.failure is None and not (executor.skipping or executor.recorder)
+        may_wait = is_plain and not self._mail.has_ended(order.team) and calls.may_wait(seat.team, known, order)
+        if not may_wait:
+            backlog.make_way(known.call and known.call.op, known.nbytes >= wire.MIB)
         if self._mail.has_ended(order.team):
+            backlog.settle()
             return self._skip(known, order)
-        op = None if known.call is None else known.call.op
-        tally = executor.counters.tally("unknown" if op is None else known.name)
-        failure, results, self._mail.epoch = None, [], order.epoch
-        operands = [
-            x if scalar else self._store.get(x) for scalar, x in zip(known.scalars, order.operands, strict=True)
-        ]
+        operands = calls.operands_of(seat.team, known, order, may_wait)
         inherited = next((x for x in operands if type(x) is Failure), None)
+
+        def perform() -> list[Any]:
+            try:
+                results = self._perform(seat, known, order, operands, order.failure or inherited, may_wait)
+            except BaseException:
+                backlog.settle()
+                raise
+            finally:
+                operands.clear()
+            if may_wait and self._defer(seat, known, order, results[0]):
+                return _DEFERRED
+            backlog.settle()
+            return results
+
+        self._conclude(seat, known, order, perform, inherited)
+
+    def _defer(self, seat: _Seat, known: calls.Known, order: RunOnPool, result: Any) -> bool:
+        """Returns whether the result is one that the backlog has taken."""
+        backlog, tally = self._executor.backlog, self._executor.counters.tally(known.name)
+        if type(result) is Owed:
+
+            def conclude() -> None:
+                if self._mail.has_ended(order.team):
+                    return self._skip(known, order)
+                epoch = self._mail.epoch  # A later op may be running.
+                self._conclude(seat, known, order, lambda: result.result(seat.team), None)
+                self._mail.epoch = epoch
+
+            backlog.owe(result.sink, order.outputs, conclude)
+            return True
+        if type(result) is not Part or result.demand is None:
+            return False
+        notify, notice = self._notify, (pools.FAILED, seat.number, order.position)
+
+        def report(failure: Failure) -> None:
+            tally.failed += 1
+            notify((*notice, failure))
+
+        handles = [x for scalar, x in zip(known.scalars, order.operands, strict=True) if not scalar]
+        backlog.add(result.demand.node, order.outputs[0], Origin(known.name, order.site, report), handles)
+        backlog.then(seat.post.end_op)
+        tally.ran += 1
+        return True
+
+    def _conclude(
+        self,
+        seat: _Seat,
+        known: calls.Known,
+        order: RunOnPool,
+        work: Callable[[], list[Any]],
+        inherited: Failure | None,
+    ) -> None:
+        """Does an op's work, and whatever follows from its outcome."""
+        executor, post, op = self._executor, seat.post, None if known.call is None else known.call.op
+        tally = executor.counters.tally("unknown" if op is None else known.name)
+        began, swept = now(), executor.backlog.seconds + seat.seconds
+        failure, results, self._mail.epoch = None, [], order.epoch
         try:
-            results = self._perform(seat, known, order, operands, order.failure or inherited)
+            results = work()
         except BaseException as error:  # A kernel's SystemExit is its own failure too.
             failure = self._failure(error, known.name, order.site)
             tally.failed += not isinstance(error, FailedInputError | CancelledError)
@@ -161,7 +229,9 @@ class Member:
                 return self._skip(known, order)
             if not known.alone:
                 post.fail(failure)
-        operands.clear()
+        seat.seconds = swept + (now() - began) / 1e9 - executor.backlog.seconds
+        if results is _DEFERRED:
+            return None
         if op is not None and (op.updates or op in promises.PREPARING):  # One member's promise will speak for all.
             failure = self._vote(seat, known, order, failure, results.pop() if results and op.updates else [])
             if self._is_over(seat):
@@ -176,12 +246,17 @@ class Member:
             executor.put(handle, value)
         if op is not None and op.in_place and order.last_use & 1:  # Whether it wrote in place may differ by task.
             self._store.put(order.operands[0], failure or results[0])
-        seat.seconds += (now() - began) / 1e9
         if executor.recorder is not None:
             executor.recorder.record("op", known.name, began, order.site)
 
     def _perform(
-        self, seat: _Seat, known: calls.Known, order: RunOnPool, operands: list[Any], failure: Failure | None
+        self,
+        seat: _Seat,
+        known: calls.Known,
+        order: RunOnPool,
+        operands: list[Any],
+        failure: Failure | None,
+        may_wait: bool,
     ) -> list[Any]:
         if seat.replay is not None and seat.replay.is_recovery:
             self._executor.counters.pool_replayed_ops += 1
@@ -194,7 +269,7 @@ class Member:
             raise FailedInputError(failure)
         if self._faults.armed:
             self._faults.before_op(known.name)
-        return calls.perform(seat.team, known, known.call, order, operands)
+        return calls.perform(seat.team, known, known.call, order, operands, may_wait)
 
     def _vote(
         self, seat: _Seat, known: calls.Known, order: RunOnPool, failure: Failure | None, changes: Sequence[Any]

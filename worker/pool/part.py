@@ -5,15 +5,18 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.base import DType, Shape
 from farhand.ops.layouts import Cuts
+from farhand.worker.fusion.backlog import Demand
+from farhand.worker.fusion.node import Kind, Node, Piece, Source
+from farhand.worker.fusion.tiling import cut
 
-Piece = tuple[int, NDArray[Any]]
+__all__ = ["Part", "Piece", "cut", "laid_end_to_end", "resized"]
 
 
 class Part:
@@ -21,18 +24,49 @@ class Part:
 
     The rows are in *pieces*, which are in order, never empty, and need not end where blocks do: a slice, or an edge
     from a neighbour, then costs no copy. So nothing that rounds may go by pieces.
+
+    A *deferred* part has a `demand` in place of pieces, which it computes on first use. No store has one.
     """
 
-    __slots__ = ("arrays", "axis", "cuts", "dtype", "shape", "starts")
+    __slots__ = ("arrays", "axis", "cuts", "demand", "dtype", "shape", "starts")
 
     def __init__(self, shape: Shape, dtype: DType, axis: int, cuts: Cuts, pieces: Iterable[Piece]) -> None:
         self.shape, self.dtype, self.axis, self.cuts = tuple(shape), dtype, axis, cuts
+        self.demand: Demand | None = None
         self.starts: list[int] = []
         self.arrays: list[NDArray[Any]] = []
         for start, array in pieces:
             if array.shape[axis]:
                 self.starts.append(start)
                 self.arrays.append(array)
+
+    @staticmethod
+    def deferred(demand: Demand, cuts: Cuts) -> Part:
+        node, part = demand.node, object.__new__(Part)
+        assert node.dtype is not None
+        part.shape, part.dtype, part.axis, part.cuts, part.demand = node.shape, node.dtype, node.axis, cuts, demand
+        return part
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name not in ("arrays", "starts"):
+                raise AttributeError(name)
+            self.compute()
+            return getattr(self, name)
+
+    def compute(self) -> None:
+        if (demand := self.demand) is not None:
+            demand()
+            demand.node.check()
+            self.starts, self.arrays, self.demand = demand.node.value.starts, demand.node.value.arrays, None
+
+    @property
+    def operand(self) -> Node | Source:
+        """As an input of a node."""
+        if self.demand is not None:
+            return self.demand.node
+        return Source(self.rows, self.nbytes // max(self.shape[self.axis], 1))
 
     @property
     def ndim(self) -> int:
@@ -76,9 +110,27 @@ class Part:
         """Each piece changed in a way that keeps its rows, which then lie along `axis`."""
         return Part(shape, self.dtype, axis, self.cuts, [(start, change(array)) for start, array in self.pieces])
 
+    def viewed(self, view: Callable[[NDArray[Any]], NDArray[Any]], shape: Shape, axis: int) -> Part:
+        """`mapped`, for a change that gives a view. It leaves a deferred part so."""
+        if self.demand is None or self.demand.node.is_done:
+            return self.mapped(view, shape, axis)
+        backlog, base = self.demand
+        wrap = Wrap(shape, self.dtype, axis, self.cuts)
+        node = Node(Kind.VIEW, view, [base], base.cuts, shape, self.dtype, axis, wrap=wrap)
+        return Part.deferred(Demand(backlog, node), self.cuts)
 
-def cut(array: NDArray[Any], axis: int, start: int, stop: int) -> NDArray[Any]:
-    return array[(*[slice(None)] * axis, slice(start, stop))] if axis else array[start:stop]
+
+class Wrap(NamedTuple):
+    """Makes a node's value from its pieces."""
+
+    shape: Shape
+    dtype: DType
+    axis: int
+    cuts: Cuts
+
+    def __call__(self, pieces: list[Piece]) -> tuple[Part, Any]:
+        part = Part(*self, pieces)
+        return part, part.operand
 
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from farhand.ops import sharding
 from farhand.ops.rules import shape_of
 from farhand.ops.sharding import Labels
-from farhand.worker.pool import blockwise, jobs, layout, reductions, shapes, stacked
+from farhand.worker.pool import blockwise, jobs, layout, matmul, reductions, shapes
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut
 from farhand.worker.pool.team import ROUND_BYTES
@@ -30,8 +30,8 @@ def _product(job: Job) -> Any:
             return _in_slices(job, index)
     cuts = blockwise.common_cuts(job)
     operands = blockwise.aligned(job, cuts)
-    if job.op.name == "matmul" and stacked.applies(job, cuts):
-        return stacked.product(job, cuts, operands)
+    if job.op.name == "matmul" and matmul.applies(job, cuts):
+        return matmul.product(job, cuts, operands)
     read, kernel = blockwise.readers(job, operands), job.op.bind(np, job.attrs)
     for index, (labels, along) in enumerate(zip(_terms(job)[0], job.plan.along, strict=True)):
         for axis, label in enumerate(labels if along is not None else ()):

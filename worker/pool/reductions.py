@@ -14,14 +14,17 @@ from numpy.typing import NDArray
 from farhand.ops.base import DType
 from farhand.ops.layouts import Cuts
 from farhand.ops.rules import many_axes
+from farhand.worker.fusion import tiling
+from farhand.worker.fusion.node import Kind, Node
+from farhand.worker.fusion.tiling import Tile
+from farhand.worker.pool import stages
 from farhand.worker.pool.blockwise import Reader, reader
-from farhand.worker.pool.jobs import Job, algorithm
+from farhand.worker.pool.jobs import Job, Owed, algorithm
 from farhand.worker.pool.part import Part, cut, resized
-from farhand.worker.pool.team import Team, tiles
+from farhand.worker.pool.team import Team
 
 Summary = Sequence[NDArray[Any]]
 Combine = Callable[[Any, Any], Any]
-_TILE_ROWS = 32  # With fewer, combining two summaries would cost about as much as making them.
 _COMBINERS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
@@ -137,20 +140,54 @@ def _squared(x: Any) -> Any:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x
 
 
-def _in_tiles(job: Job, summarize: Callable[[Any, int], Summary], combine: Combine, finish: Callable[..., Any]) -> Any:
-    """`combined`, for `summarize(rows, first row's number)` on the one operand. What it sets aside stays small."""
-    [x] = job.operands
-    read, row_bytes = reader(x, job.call.operands[0]), x.nbytes // x.shape[x.axis]
+class _Blocks:
+    """The fold of a reduction. It gets a tree of granules for each block that has rows."""
 
-    def leaf(start: int, stop: int) -> Any:
-        if stop - start < 2 * _TILE_ROWS:
-            return summarize(read(start, stop), start)
-        tree = Tree(combine)
-        for number, (a, b) in enumerate(tiles(start, stop, row_bytes, _TILE_ROWS)):
-            tree.add(number, 1, summarize(read(a, b), a))
-        return tree.total()
+    def __init__(self, first: int, combine: Combine) -> None:
+        self._first, self._combine = first, combine
+        self.restart()
 
-    return combined(job, x.cuts, leaf, combine, finish)
+    def restart(self) -> None:
+        self._tree, self._next = Tree(self._combine), self._first
+
+    def add(self, found: list[Any]) -> None:
+        for block, granules in found:
+            self._reach(block)
+            self._tree.add(block, 1, granules.total())
+            self._next = block + 1
+
+    def nodes(self, end: int) -> list[Summary]:
+        """As `own_nodes` gives them."""
+        self._reach(end)
+        nodes, self._tree.nodes = self._tree.nodes, []
+        return [value for _, _, value in nodes if value is not None]
+
+    def _reach(self, block: int) -> None:
+        for empty in range(self._next, block):
+            self._tree.add(empty, 1, None)
+
+
+def _in_tiles(
+    job: Job, summarize: Callable[[Any, int], Summary], combine: Combine, finish: Callable[..., Any], least: int = 32
+) -> Owed:
+    """`combined`, for `summarize(rows, first row's number)` on the one operand. What it sets aside stays small.
+
+    With fewer than `least` rows, combining two summaries would cost about as much as making them.
+    """
+    team, [x], known = job.team, job.operands, job.call.operands[0]
+    cuts, axis, order = x.cuts, x.axis, tiling.order_of(known)
+    rows, fold = stages.granule(known, axis, least), _Blocks(team.blocks.start, combine)
+    blocks = {cuts[block]: block for block in team.blocks}  # The last to begin at a row is the one that has it.
+
+    def kernel(tile: Tile, found: list[Any], array: NDArray[Any]) -> None:
+        for start, stop in tiling.granules(tile.lengths, rows):
+            if (at := tile.start + start) in blocks:
+                found.append((blocks[at], Tree(combine)))
+            block, tree = found[-1]
+            tree.add((at - cuts[block]) // rows, 1, summarize(tiling.packed(cut(array, axis, start, stop), order), at))
+
+    sink = Node(Kind.SINK, kernel, [x.operand], team.own_cuts(cuts), granule=rows, fold=fold)
+    return Owed(sink, lambda: from_nodes(job, cuts, fold.nodes(team.blocks.stop), combine, finish))
 
 
 @algorithm("reduce")
@@ -171,7 +208,7 @@ def _reduce(job: Job) -> Any:
     ufunc = _COMBINERS.get(name, np.add)
     function: Any = np.count_nonzero if name == "count_nonzero" else ufunc.reduce
     finish = (lambda total: total / np.float64(count)) if name == "mean" else np.asarray
-    return _in_tiles(job, lambda rows, _: (function(rows, **options),), pairwise(ufunc), finish)
+    return _in_tiles(job, lambda rows, _: (function(rows, **options),), pairwise(ufunc), finish, least=4)
 
 
 def _spread(job: Job, count: int, options: dict[str, Any]) -> Any:

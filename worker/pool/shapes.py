@@ -25,7 +25,7 @@ ALL = (None, None, None)
 def transposed(x: Any, order: Sequence[int]) -> Any:
     if type(x) is not Part:
         return x.transpose(order)
-    return x.mapped(
+    return x.viewed(
         lambda array: array.transpose(order), tuple([x.shape[axis] for axis in order]), list(order).index(x.axis)
     )
 
@@ -45,7 +45,7 @@ def sliced(team: Team, x: Any, key: Key, *, whole: bool = False) -> Any:
     axis = sum(not isinstance(part, int) for part in key[:place])
     x = _ascending_rows(x, rows if rows.step > 0 else rows[::-1])
     local = indexing.filled(rest, ())
-    x = x.mapped(lambda array: array[local], indexing.indexed_shape(x.shape, rest), axis)
+    x = x.viewed(lambda array: array[local], indexing.indexed_shape(x.shape, rest), axis)
     if isinstance(part, tuple):
         return x if rows.step > 0 else _reversed(team, x)
     if whole or not shape:
@@ -55,6 +55,8 @@ def sliced(team: Team, x: Any, key: Key, *, whole: bool = False) -> Any:
 
 
 def _ascending_rows(x: Part, rows: range) -> Part:
+    if len(rows) == x.shape[x.axis]:
+        return x
     pieces = []
     for start, array in x.pieces:
         first, end = picked_cuts((start, start + array.shape[x.axis]), rows)

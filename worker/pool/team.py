@@ -14,10 +14,12 @@ from farhand.ops import layouts
 from farhand.ops.base import DType, Shape
 from farhand.ops.layouts import Cuts, Options, Span
 from farhand.protos import wire
+from farhand.worker.fusion import tiling
+from farhand.worker.fusion.backlog import Backlog
+from farhand.worker.monitoring.counters import Counters
 from farhand.worker.storage.variables import TaskContext
 
 Arrays = Sequence[NDArray[Any]]
-RUN_BYTES = 4 * wire.MIB  # Small blocks are stored and worked on together, up to about this much.
 TILE_BYTES = 512 * wire.KIB  # What fits a core's cache. Changing it changes how sums and factors round.
 ROUND_BYTES = 16 * wire.MIB  # About the most that a task takes in one round of an exchange.
 
@@ -45,6 +47,7 @@ class Team:
         """`alike` says that all its tasks round alike."""
         self.rank, self.size, self.options, self.alike, self.post, self.owner = rank, size, options, alike, post, owner
         self.store, self.memory = owner.store, owner.task.memory
+        self.backlog = Backlog(owner.store, Counters())  # A member puts its session's here.
         self.firsts = layouts.first_blocks(options.blocks, size)
         self.blocks = range(self.firsts[rank], self.firsts[rank + 1])
 
@@ -63,13 +66,7 @@ class Team:
 
     def runs(self, cuts: Cuts, nbytes: int) -> list[Span]:
         """This task's rows of an array of so many bytes, in whole blocks, as they are best stored."""
-        start, stop = self.span(cuts)
-        rows, found = max(1, RUN_BYTES * cuts[-1] // max(nbytes, 1)), []
-        for end in self.own_cuts(cuts) if stop - start > rows else ():
-            if end - start >= rows:
-                found.append((start, end))
-                start = end
-        return found + [(start, stop)] * (start < stop)
+        return tiling.runs(self.own_cuts(cuts), max(1, tiling.RUN_BYTES * cuts[-1] // max(nbytes, 1)))
 
     def own_blocks(self, cuts: Cuts) -> list[Span]:
         """This task's blocks that have rows."""
@@ -92,6 +89,7 @@ class Team:
 
     def swap(self, letters: Mapping[int, Arrays]) -> dict[int, list[NDArray[Any]]]:
         """`Post.exchange`, in which a task may list itself."""
+        self.backlog.settle()
         received = self.post.exchange({rank: arrays for rank, arrays in letters.items() if rank != self.rank})
         return received | {self.rank: list(letters[self.rank])} if self.rank in letters else received
 

@@ -234,6 +234,7 @@ class Server:
         )
         SPARE.keep()
         task = Task(self._name, Memory(self._limit), self._allow_code, data_dirs=self._folders)
+        task.workers.count = self._limits.threads
         service = Service(task, identity, self._access)
         health = Health(service)
         handlers = [_Gate(self._access), service.handler(), *health.handlers(), *reflection.handlers()]

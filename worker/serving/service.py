@@ -89,6 +89,7 @@ class Service:
         self._listener.close()
         for key in list(self._sessions):
             self._end(key)
+        self._task.workers.close()
         return self._ending
 
     async def _hello(self, request: bytes, context: Any) -> bytes:

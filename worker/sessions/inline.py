@@ -17,6 +17,7 @@ import numpy as np
 
 from farhand.protos import encoding, wire
 from farhand.protos.instructions import Receive, RunProgram
+from farhand.worker.fusion.backlog import BUSY
 from farhand.worker.sessions.runner import Runner
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.transfers.inbox import PUSH_WAIT
@@ -87,9 +88,9 @@ class InlineRunner:
         """Returns whether there is more that could run now."""
         runner, batch = self._runner, self._batches[0]
         if type(batch) is memoryview:
-            if (
-                runner.arrivals.due or runner.store.task.spill_folder or len(batch) > _MAX_BYTES
-            ):  # Any instruction might have to wait, for a transfer or the disk.
+            # Any instruction might have to wait: for a transfer, the disk, or ops that have been put off.
+            store = runner.store
+            if runner.arrivals.due or store.task.spill_folder or BUSY in store.absent or len(batch) > _MAX_BYTES:
                 self.give_up()
                 return False
             self._batches[0] = batch = SPARE.cover(encoding.unpack, batch)

@@ -194,12 +194,24 @@ class Runner:
             trim()
 
     def _run_next(self) -> bool:
-        while (batch := self._batches.get()) is _TRIM:
+        while (batch := self._next_batch()) is _TRIM:
             trim()
         if batch is None or self._stopped:
             return False
         self._execute(SPARE.cover(encoding.unpack, batch) if type(batch) is memoryview else batch, True)
         return True
+
+    def _next_batch(self) -> Any:
+        """Ops that have been put off wait only so long for the next."""
+        backlog = self.executor.backlog
+        if (patience := backlog.patience()) is not None and not self._stopped:
+            with contextlib.suppress(queue.Empty):
+                if patience > 0:
+                    return self._batches.get(timeout=patience)
+            backlog.finish(regrets=False)
+            self._outside.report(*self._progress())
+            backlog.rest()
+        return self._batches.get()
 
     def _execute(self, instructions: Sequence[Any], finished: bool) -> None:
         began = time.perf_counter()
@@ -216,8 +228,13 @@ class Runner:
     def _progress(self) -> tuple[bytes, Report]:
         answers = SPARE.cover(encoding.pack, self._answers) if self._answers else b""
         self._answers, self._answer_bytes = [], 0
-        unseen = bool(self.executor.owner.unseen)
-        return answers, Report(done=self.done, failed_updates=unseen, received=self._received, used=self._used)
+        executor = self.executor
+        report = Report(
+            done=self.done, failed_updates=bool(executor.owner.unseen), received=self._received, used=self._used
+        )
+        if executor.defers:
+            report.has_backlog = executor.defers = executor.backlog.has_work
+        return answers, report
 
     def _report_pins(self, pins: Sequence[int]) -> None:
         answers, progress = self._progress()
@@ -434,6 +451,8 @@ class Runner:
         )
 
     def _query(self, query: Query) -> None:
+        if query.name != "pool_progress":
+            self.executor.backlog.rest(regrets=True)
         for arrival in list(self.arrivals.due):
             self._await(arrival)
         try:

@@ -13,12 +13,15 @@ from farhand.cluster.transport.route import Route
 from farhand.protos import encoding, wire
 from farhand.protos.sequence import Incoming, Outgoing
 from farhand.protos.worker_pb2 import Command, Report
+from farhand.worker.fusion.backlog import BUSY
 from farhand.worker.sessions.inline import InlineRunner
 from farhand.worker.sessions.runner import Runner
 from farhand.worker.sessions.trimming import TrimTimer
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.storage.task import Task
 from farhand.worker.transfers.mail import FIRST_PIN
+
+_BUSY_LOOK = 0.01
 
 
 class Writer:
@@ -203,7 +206,10 @@ class Session:
         if self._closed or self._progress.violation:
             return
         if self.runner.arrivals.news and self._progress.done == self._commands.seen:
-            self.runner.run_inline((), False)
+            if BUSY in self.runner.store.absent:  # Its thread may be running what it had put off.
+                self._loop.call_later(_BUSY_LOOK, self._guarded, self._look_at_arrivals)
+            else:
+                self.runner.run_inline((), False)
         elif self.writer is not None:
             self.writer.wake(last=False)
 
@@ -224,7 +230,8 @@ class Session:
     def _publish(self, answers: bytes, progress: Report) -> None:
         if answers:
             self._answers.add(answers)
-        if not self._progress.violation:
+        # What the thread reports as it goes idle may come after the loop has run a later batch.
+        if not self._progress.violation and (progress.violation or progress.done >= self._progress.done):
             self._progress = progress
         if not self._closed:
             self._trims.note_work()

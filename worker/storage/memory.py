@@ -130,6 +130,10 @@ class Memory:
             return self.limit - self.used
         return min(_available(self._machine), self._machine - self.used) - self._machine // 10
 
+    def could_hold(self, nbytes: int) -> bool:
+        """Whether the machine could, if it held nothing else."""
+        return nbytes <= self._machine
+
     def can_take(self, nbytes: int) -> bool:
         return self._patience.may_overdraw or nbytes <= self.room
 

@@ -26,7 +26,9 @@ class Store:
     def __init__(self, task: Task) -> None:
         self.task, self.memory = task, task.memory
         self.resident: dict[int, Any] = {}
-        self.absent: dict[int, Callable[[], None]] = {}  # On their way in, or evicted. Calling the function ends that.
+        self.absent: dict[int, Callable[[], None]] = {}  # On their way, put off, or evicted. The function ends that.
+        self.recyclable: set[int] = set()  # When one of these is freed, its value goes to `recycled`.
+        self.recycled: list[Any] = []
         self._failed: dict[int, Failure] = {}
         self._withheld: dict[int, Any] = {}  # What failed handles get back once the user has seen the failure.
         self._evicted: dict[int, tuple[Spilled, Window]] = {}
@@ -53,6 +55,9 @@ class Store:
             self.resident[handle] = value
 
     def free(self, handle: int) -> None:
+        if handle in self.recyclable:
+            self.recyclable.remove(handle)
+            self.recycled.append(self.resident.get(handle))
         if self.resident.pop(handle, None) is not None or self._pins.pop(handle, None) is not None:
             return
         for table in (self._evicted, self._failed, self._withheld, self.absent):

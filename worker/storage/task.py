@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from farhand.worker.storage.faults import Faults
 from farhand.worker.storage.folders import Folders
 from farhand.worker.storage.memory import Memory
+from farhand.worker.threads.workers import Workers
 
 if TYPE_CHECKING:
     from farhand.worker.storage.variables import Cell
@@ -27,6 +28,7 @@ class Task:
     shared: dict[tuple[str, str], Cell] = field(default_factory=dict)  # By container and name.
     shared_lock: threading.RLock = field(default_factory=threading.RLock)
     faults: Faults = field(default_factory=Faults)
+    workers: Workers = field(default_factory=Workers)
 
     @property
     def folders(self) -> Folders:

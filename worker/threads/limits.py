@@ -28,6 +28,10 @@ class Limits:
             raise InvalidArgumentError(f"cpus: {error}") from None
         self._threads = int(threads) if threads else self._cpus and cores.fair_share(1, self._cpus)
 
+    @property
+    def threads(self) -> int:
+        return self._threads or cores.own_threads()
+
     def impose(self) -> None:
         if self._threads or self._cpus:
             with _lock:

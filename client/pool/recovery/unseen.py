@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from farhand.protos.errors import Failure
+from farhand.protos.errors import Failure, TaskLostError
 
 _KEPT = 1024
 
@@ -26,3 +26,7 @@ class Unseen:
         self._forgiven[failure] = position
         if len(self._forgiven) > _KEPT:
             del self._forgiven[next(iter(self._forgiven))]
+
+    def forget_losses(self) -> None:
+        """Their variables have become stale, which says the same."""
+        self._failures = {x: None for x in self._failures if not isinstance(x.error(), TaskLostError)}

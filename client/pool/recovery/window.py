@@ -15,6 +15,7 @@ from farhand.protos.pools import Progress
 
 _SECONDS, _STEPS = 1.0, 4096
 _STRETCHES = 4
+_QUICKEST = 0.1  # The lowest pace.
 _HELD_BYTES = 4 * wire.MIB
 
 
@@ -35,6 +36,7 @@ class Window:
         self._open, self._marked = Stretch(), deque[Stretch]()
         self._cost, self._count = 0.0, 0  # Of the marked ones.
         self._clocks = 0.0, 0.0
+        self._history = 0.0, 0.0  # Measured and guessed seconds, with the older counting less.
         self.last_mark = self.heard = 0
         self.pace = 1.0  # Measured seconds for each guessed one.
         self.copy_rate = 500e6  # In bytes a second.
@@ -93,8 +95,12 @@ class Window:
             for step in (step for stretch in done for step in stretch.steps):
                 self._log.recost(step, step.cost * seconds / cost)
                 step.strikes = step.stamp = 0
-            if max(cost, seconds) * 2 * _STRETCHES >= _SECONDS:
-                self.pace = max(0.25, seconds / sum(stretch.guessed for stretch in done))
+            # Members put ops off, so one stretch's time may fall in the next.
+            guessed = sum(stretch.guessed for stretch in done)
+            fading = 0.5 ** (max(seconds, cost / _STRETCHES) / _SECONDS)
+            self._history = spent, guessed = self._history[0] * fading + seconds, self._history[1] * fading + guessed
+            if max(spent, guessed) * 2 * _STRETCHES >= _SECONDS:
+                self.pace = max(_QUICKEST, spent / guessed)
         if (copied := sum(stretch.copied for stretch in done)) >= 2 * _HELD_BYTES:
             self.copy_rate = max(copied / keeping, self.copy_rate / 2, 20e6)
         self.heard = mark

@@ -1,0 +1,80 @@
+"""Row-wise ops on split arrays, as nodes that can be fused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from farhand.ops.base import Meta
+from farhand.ops.layouts import Cuts
+from farhand.protos import wire
+from farhand.worker.fusion import kernels, tiling
+from farhand.worker.fusion.backlog import Demand
+from farhand.worker.fusion.node import Kind, Node
+from farhand.worker.fusion.tiling import Tile, cut
+from farhand.worker.pool.jobs import Job
+from farhand.worker.pool.part import Part, Wrap
+
+ON_LINES = ("reduce", "scan", "softmax")
+GRANULE_BYTES = 256 * wire.KIB  # Changing it changes how sums round.
+_ACROSS_ROWS = 16  # So many rows of a transposed operand use the cache lines that the first brings in.
+
+
+def inputs(operands: Sequence[Any]) -> list[Any]:
+    return [x.operand if type(x) is Part else x for x in operands]
+
+
+def granule(known: Meta, axis: int, least: int = 1, nbytes: int = GRANULE_BYTES) -> int:
+    """For an op that rounds, from the operand that it reads."""
+    return tiling.rows_in(nbytes, known.nbytes // max(known.shape[axis], 1), max(least, tiling.least_rows(known, axis)))
+
+
+def deferred(
+    job: Job, cuts: Cuts, operands: Sequence[Any], kind: Kind, kernel: Callable[..., Any], **traits: Any
+) -> Part:
+    """The op's one result, from operands that are cut in step."""
+    result, axis = job.result, job.plan.natural[0] or 0
+    given = list(zip(job.operands, operands, job.call.operands, strict=True))
+    if "granule" not in traits:
+        is_across = any(type(x) is Part and tiling.least_rows(known, x.axis) > 1 for _, x, known in given)
+        traits["granule"] = max(tiling.least_rows(result, axis), _ACROSS_ROWS if is_across else 1)
+    node = Node(
+        kind,
+        kernel,
+        inputs(operands),
+        job.team.own_cuts(cuts),
+        result.shape,
+        result.dtype,
+        axis,
+        tiling.order_of(result),
+        wrap=Wrap(result.shape, result.dtype, axis, cuts),
+        **traits,
+    )
+    node.is_dear |= any(
+        type(own) is Part and x is not own and getattr(x, "axis", None) != own.axis for own, x, _ in given
+    )
+    return Part.deferred(Demand(job.team.backlog, node), cuts)
+
+
+def elementwise_kernel(job: Job, kernel: Callable[..., Any]) -> tuple[Kind, Callable[..., Any]] | None:
+    """None if the op cannot be fused."""
+    result = job.result
+    if not kernels.may_fuse(job.op) or not result.size or result.stored != result.nbytes:
+        return None
+    return kernels.for_tiles(job.op, kernel, job.operands, result.dtype)
+
+
+def on_lines(job: Job, cuts: Cuts, x: Part, kernel: Callable[..., Any]) -> Part:
+    """For an op along other axes than the one on which `x` is cut."""
+    known, axis, natural = job.call.operands[0], x.axis, job.plan.natural[0] or 0
+    order, rows = tiling.order_of(known), granule(known, axis)
+
+    def lines(tile: Tile, array: NDArray[Any], *, out: NDArray[Any]) -> NDArray[Any]:
+        for start, stop in tiling.granules(tile.lengths, rows):
+            np.copyto(cut(out, natural, start, stop), kernel(tiling.packed(cut(array, axis, start, stop), order)))
+        return out
+
+    return deferred(job, cuts, [x], Kind.ROUNDING, lines, granule=rows)

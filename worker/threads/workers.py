@@ -1,0 +1,48 @@
+"""The threads on which a task works through several tiles at once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Workers:
+    """All the sessions of a task share it. `count` includes the caller's own thread."""
+
+    def __init__(self, count: int = 1) -> None:
+        self.count = count
+        self._lock = threading.Lock()  # Guards `_pool`.
+        self._pool: Any = None
+
+    def run(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """The jobs take their work from one queue. So the first runs here, and any that has not begun by its end is
+        dropped. It returns or raises only once none is running.
+        """
+        futures = []
+        try:
+            for job in jobs[1:]:
+                try:
+                    futures.append(self._threads().submit(job))
+                except RuntimeError:  # The system has no more threads, or the task is stopping.
+                    break
+            jobs[0]()
+        finally:
+            errors = [future.exception() for future in futures if not future.cancel()]
+        for error in filter(None, errors):
+            raise error
+
+    def close(self) -> None:
+        with self._lock:
+            if self._pool is not None:
+                self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _threads(self) -> Any:
+        with self._lock:
+            if self._pool is None:
+                from concurrent.futures import ThreadPoolExecutor
+
+                self._pool = ThreadPoolExecutor(self.count - 1, "farhand-tiles", lambda: np.seterr(all="ignore"))
+            return self._pool
