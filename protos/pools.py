@@ -53,3 +53,7 @@ class Progress(NamedTuple):
     keeping: float  # And on its keeps.
     room: int  # The bytes that it could still allocate, if it dropped its second copies.
     has_backlog: bool = False  # Whether it has put off some of those ops.
+
+
+# What a mark asks of the ops that a member has put off: nothing, that they need no other member, or that they are done.
+ACCEPTED, SETTLED, FINISHED = range(3)

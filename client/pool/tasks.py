@@ -70,7 +70,7 @@ class Tasks:
         self._marks: dict[int, Poll | None] = {}  # None for one that has to be asked again.
         self._began = self._probed = 0.0
         self._protect_at, self._pause = 0.0, 0.5
-        self._has_warned = self._finishes = self._has_backlog = False
+        self._has_warned = self._has_backlog = False
 
     def observe(self) -> None:
         if (topology := self._context.topology) is not self._topology:
@@ -105,11 +105,8 @@ class Tasks:
 
     def finish(self, *, anyway: bool) -> int:
         """The mark after which the members have run all that they were sent, and have put none of it off."""
-        self._finishes = True
-        try:
-            return self.machine.mark(anyway=anyway or self._has_backlog or not self.machine.window.is_empty)
-        finally:
-            self._finishes = False
+        machine = self.machine
+        return machine.mark(anyway=anyway or self._has_backlog or not machine.window.is_empty, depth=pools.FINISHED)
 
     def probe(self) -> None:
         """Has each pair of tasks that could not reach each other try again, from the side that is not at work."""
@@ -195,9 +192,9 @@ class Tasks:
         for place in filter(None, map(self._places.get, members)):
             place.session.submit_for_pool(Release(self._device.index or 0, keep, handle))
 
-    def mark(self, mark: int) -> None:
+    def mark(self, mark: int, depth: int = pools.FINISHED) -> None:
         crew = self._crew
-        questions = [(session, Query, ("pool_progress", [crew.number, self._finishes])) for session in crew.sessions]
+        questions = [(session, Query, ("pool_progress", [crew.number, depth])) for session in crew.sessions]
         self._marks[mark] = Poll(questions, functools.partial(self._post, self._hear_mark, crew, mark))
 
     def take_stock(self, members: Sequence[int], attempt: int) -> None:

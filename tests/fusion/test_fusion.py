@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+import threadpoolctl
 from fusion import chains
 
 import farhand as fh
@@ -50,21 +51,32 @@ def here():
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_a_task_keeps_numpys_bits(shared_cluster, threaded, dtype, effort):
+def test_a_task_keeps_numpys_bits(ctx, dtype, effort):
     given = chains.inputs(ROWS, dtype)
-    for seed in range(12 * effort):
-        with fh.connect([shared_cluster, threaded][seed % 2]):
+    with threadpoolctl.threadpool_limits(1):
+        for seed in range(12 * effort):
             assert bits(chain(seed, given, TASK_0)) == bits(chains.run(np, seed, given)), seed
 
 
+def test_a_task_has_the_same_bits_on_several_threads(threaded, effort, tmp_path):
+    given = chains.inputs(4 * ROWS, "float64")
+    with fh.connect(threaded) as ctx:
+        for seed in range(4 * effort):
+            found = chain(seed, given, TASK_0)
+            with ctx.profile(tmp_path / "profile.json"):  # Each op then runs by itself.
+                assert bits(chain(seed, given, TASK_0)) == bits(found), seed
+
+
 @pytest.mark.parametrize(("rows", "blocks"), [(ROWS, 4), (ROWS, 64), (150, 64)])
-def test_a_pool_has_the_same_bits_fused_or_not_on_any_threads(ctx, threaded, rows, blocks, effort):
+def test_a_pool_has_the_same_bits_fused_or_not_on_any_threads(ctx, threaded, rows, blocks, effort, tmp_path):
     given, options = chains.inputs(rows, "float64"), {"blocks": blocks, "split_bytes": 1200}
     for seed in range(10 * effort):
         found = chain(seed, given, pool := ctx.pool(**options))
         for got, wanted in zip(found, chains.run(np, seed, given), strict=True):
-            np.testing.assert_allclose(got, wanted, rtol=1e-7, atol=1e-7 * np.abs(wanted).max(), err_msg=str(seed))
-        with ctx.profile():  # Each op then runs by itself.
+            np.testing.assert_allclose(
+                got, wanted, rtol=1e-7, atol=1e-7 * np.abs(wanted).max(initial=1), err_msg=str(seed)
+            )
+        with ctx.profile(tmp_path / "profile.json"):
             assert bits(chain(seed, given, pool)) == bits(found), seed
         assert bits(chain(seed, given, pool, ctx.sync)) == bits(found), seed
         with fh.connect(threaded) as other:

@@ -261,7 +261,7 @@ class World:
     def release(self, members, keep, handle):
         self.send("release", keep, handle, members=members)
 
-    def mark(self, mark):
+    def mark(self, mark, depth):
         self.poll(self.team, lambda answers: self.machine.confirm(mark, answers), "mark")
 
     def take_stock(self, members, attempt):

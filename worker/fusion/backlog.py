@@ -31,8 +31,8 @@ _WAIT, _LINGER = 0.01, 0.1  # How long an idle session waits for the rest of a c
 _SLACK = 16 * wire.MIB  # Under a memory limit, nothing waits unless there is this much room besides.
 _REGRET = 16  # How often a line's result is stored, after one that lingered was wanted again.
 _MAX_REGRETS = 4096
-_OWN_WAY = frozenset({wire.DEFINE, wire.RELEASE, wire.RUN_ON_POOL})
-_PASSING = frozenset({wire.PUT, wire.ADOPT, wire.FETCH, wire.DESCRIBE, wire.QUERY})  # These force only what they read.
+_OWN_WAY = frozenset({wire.DEFINE, wire.RELEASE, wire.RUN_ON_POOL, wire.QUERY})
+_PASSING = frozenset({wire.PUT, wire.ADOPT, wire.FETCH, wire.DESCRIBE})  # These force only what they read.
 _RUNS_CODE = ("once", "map", "load", "save")
 
 
@@ -78,6 +78,8 @@ class Backlog:
         if len(self._fresh) + len(self._owed) >= _MAX_NODES or len(self._absent) > 2 * _MAX_NODES:
             self.finish()
         memory = self._store.memory
+        if memory.limit is None:
+            return not SPARE.spent and memory.could_hold(nbytes)
         if memory.shortfall(nbytes + _SLACK):
             for node in [node for node in self._fresh if not self._is_live(node)]:
                 node.room = None
@@ -186,7 +188,7 @@ class Backlog:
         return [demand.node for demand in self._absent.values() if type(demand) is Demand]
 
     def _is_live(self, node: Node) -> bool:
-        return node.handle is not None and self.node_of(node.handle) is node
+        return type(demand := self._absent.get(node.handle)) is Demand and demand.node is node  # type: ignore[arg-type]
 
     def _holds_freed(self, node: Node) -> bool:
         """Whether its own inputs keep memory that would otherwise be free."""
@@ -215,17 +217,21 @@ class Backlog:
         return list(group)
 
     def _to_store(self, group: Sequence[Node], targets: Sequence[Node], lingers: bool) -> set[Node]:
-        used = {x for node in group for x in node.inputs if type(x) is Node}
         stored = {node for node in targets if node.kind is not Kind.SINK and node.handle is None}
         stored.update(filter(self._is_live, targets))
-        dear: set[Node] = set()  # Those that are not stored, and that should not be computed again.
-        for node in group:
-            is_dear = node.is_dear or node.has_run or self._holds_freed(node)
-            is_dear = is_dear or any(type(x) is Node and x in dear for x in node.inputs)
-            if self._is_live(node) and (is_dear or not lingers or node not in used or self._is_regretted(node)):
-                stored.add(node)
-            elif is_dear and node not in stored:
-                dear.add(node)
+        kept = [node for node in group if self._is_live(node)]
+        if not lingers or not kept:
+            stored.update(kept)
+        else:
+            used = {x for node in group for x in node.inputs if type(x) is Node}
+            dear: set[Node] = set()  # Those that are not stored, and that should not be computed again.
+            for node in group:
+                is_dear = node.is_dear or node.has_run or self._holds_freed(node)
+                is_dear = is_dear or any(type(x) is Node and x in dear for x in node.inputs)
+                if node in kept and (is_dear or node not in used or self._is_regretted(node)):
+                    stored.add(node)
+                elif is_dear and node not in stored:
+                    dear.add(node)
         for node in reversed(group):
             if node.kind is Kind.VIEW and node in stored:
                 stored.add(node.inputs[0])

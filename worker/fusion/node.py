@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -65,10 +66,11 @@ class Node:
     order: tuple[int, ...] = ()  # Of the axes in memory.
     granule: int = 1
     wrap: Callable[[list[Piece]], tuple[Any, Source]] | None = None  # Makes its value from its pieces.
-    fold: Fold | None = None  # A sink has this in place of a value.
     is_one_piece: bool = False
     is_dear: bool = False  # Whether it is better stored than computed twice.
     setting: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # What it must run within.
+    row_bytes: int = -1
+    fold: Fold | None = None  # A sink has this in place of a value.
 
     # Once it has been deferred:
     handle: int | None = None
@@ -82,15 +84,19 @@ class Node:
     pieces: Sequence[Piece] = ()  # Only a view needs its input's.
     error: BaseException | Failure | None = None
 
+    def __post_init__(self) -> None:
+        if self.row_bytes < 0:
+            others = math.prod(self.shape[: self.axis]) * math.prod(self.shape[self.axis + 1 :])
+            self.row_bytes = 0 if self.dtype is None else others * self.dtype.itemsize
+
     @property
     def is_done(self) -> bool:
         return self.source is not None or self.error is not None
 
     @property
-    def row_bytes(self) -> int:
-        if self.dtype is None:
-            return 0
-        return math.prod(self.shape[: self.axis]) * math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
+    def traits(self) -> tuple[Any, ...]:
+        """The fields after `inputs` that another op of the same call would have too."""
+        return _traits(self)
 
     @property
     def nbytes(self) -> int:
@@ -109,3 +115,6 @@ class Node:
         if self.error is not None:
             box, self.error = [self.error], Failure.of(self.error, None)
             raise box.pop()
+
+
+_traits = operator.attrgetter(*Node.__match_args__[3 : Node.__match_args__.index("fold")])

@@ -21,7 +21,8 @@ from farhand.worker.fusion.tiling import cut
 from farhand.worker.storage.store import Store
 
 # A tile's few temporaries fit a core's second cache, and its inputs pass through. No bit depends on these.
-_TEMPORARY_BYTES, _INPUT_BYTES = 128 * wire.KIB, 512 * wire.KIB
+_TEMPORARY_BYTES, _INPUT_BYTES = 128 * wire.KIB, 2 * wire.MIB
+_BUFFER = 1024  # NumPy copies shorter rows than this through a buffer. Changing it changes how some sums round.
 _THREADED = 4  # Threads take tiles so many times as large, or they would spend their time passing the GIL.
 _TILE = 0  # The slot that has the `Tile`.
 
@@ -155,6 +156,7 @@ class Sweep:
 
     def _work(self, rows: int, scratch: list[NDArray[Any]]) -> None:
         outs: dict[int, list[Any]] = {}  # By a tile's length.
+        before = np.setbufsize(_BUFFER)
         try:
             while True:
                 with self._lock:
@@ -171,6 +173,8 @@ class Sweep:
         except BaseException:
             self._todo = iter(())
             raise
+        finally:
+            np.setbufsize(before)
 
     def _run(
         self, number: int, run: Span, rows: int, scratch: list[NDArray[Any]], by_length: dict[int, list[Any]]

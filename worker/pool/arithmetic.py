@@ -8,7 +8,6 @@ import os
 import platform
 import threading
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 _SETTINGS = ("NPY_DISABLE_CPU_FEATURES", "NPY_ENABLE_CPU_FEATURES", "OPENBLAS_CORETYPE", "MKL_CBWR")
 _lock = threading.Lock()  # Guards the two below.
 _users = 0
-_undo = contextlib.ExitStack()
+_undo: list[Any] = []
 
 
 def fingerprint() -> int:
@@ -34,18 +33,20 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The count belongs to the process, so it is put back when the last such block of any session ends."""
-    global _users
-    with _lock:
-        if any(library.num_threads != 1 for library in _blas().lib_controllers):
-            _undo.enter_context(_blas().limit(limits=1))
-        _users += 1
-    try:
-        yield
-    finally:
+class OneBlasThread:
+    """A block. The count belongs to the process, so it is put back when the last such block of any session ends."""
+
+    def __enter__(self) -> None:
+        global _users
+        with _lock:
+            for library in _blas().lib_controllers:
+                if library.get_num_threads() != 1:
+                    _undo.append(_blas().limit(limits=1))
+            _users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        global _users
         with _lock:
             _users -= 1
-            if not _users:
-                _undo.close()
+            while _undo and not _users:
+                _undo.pop().restore_original_limits()

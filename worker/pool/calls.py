@@ -24,6 +24,7 @@ from farhand.worker.storage.spare import SPARE
 
 _WITHOUT_BLAS = frozenset({"elementwise", "view", "reshape", "write", "variable", "random", "create", "join"})
 _FUSING = frozenset({"blockwise", "reduce", "product", "view"})
+_NOTHING = contextlib.nullcontext()
 _CACHED_BYTES = 4 * wire.KIB  # Longer calls are decoded each time.
 
 
@@ -68,11 +69,21 @@ def may_wait(team: Team, known: Known, order: RunOnPool) -> bool:
     if not known.may_fuse or known.call is None:
         return False
     backlog = team.backlog
-    if known.call.op.view or known.nbytes < min(team.options.split_bytes, wire.MIB):
+    if follows_only(team, known):
         given = zip(known.scalars, order.operands, strict=True)
         if not any(not scalar and backlog.node_of(x) for scalar, x in given):
             return False
-    return backlog.admits(0 if known.call.op.view else int(known.nbytes) * (len(order.operands) + 1) // team.size)
+    return backlog.admits(0 if known.call.op.view else most_bytes(team, known))
+
+
+def follows_only(team: Team, known: Known) -> bool:
+    """Whether the op is put off only if an operand has been."""
+    return known.plan.algorithm == "view" or known.nbytes < min(team.options.split_bytes, wire.MIB)
+
+
+def most_bytes(team: Team, known: Known) -> int:
+    """What a task may need for the op, if every operand has to be moved."""
+    return int(known.nbytes) * (len(known.scalars) + 1) // team.size
 
 
 def operands_of(team: Team, known: Known, order: RunOnPool, deferred: bool) -> list[Any]:
@@ -96,11 +107,12 @@ def perform(
         if any(known.scalars):
             given = zip(known.scalars, order.operands, call.operands, strict=True)
             call = call._replace(operands=[x if scalar else described for scalar, x, described in given])
-        with contextlib.ExitStack() as stack:
-            if call.op.in_place and order.last_use & 1:
-                stack.enter_context(team.store.taking(order.operands[0], operands, 0))
-            if call.op.pattern not in _WITHOUT_BLAS or call.op.plugin or call.op.in_place:
-                stack.enter_context(arithmetic.one_blas_thread())
+        takes = call.op.in_place and order.last_use & 1
+        uses_blas = call.op.pattern not in _WITHOUT_BLAS or call.op.plugin or call.op.in_place
+        with (
+            team.store.taking(order.operands[0], operands, 0) if takes else _NOTHING,
+            arithmetic.OneBlasThread() if uses_blas else _NOTHING,
+        ):
             job = jobs.Job(team, call, known.plan, operands, may_wait)
             results = outside.AS_THEY_ARE.get(known.plan.algorithm, jobs.perform)(job)
     if SPARE.spent and not call.op.view and not (known.alone and call.op.stateful):

@@ -6,6 +6,7 @@ blocks, a call from Python for each would take longer than the work.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -53,24 +54,25 @@ def product(job: Job, cuts: Cuts, operands: Sequence[Any]) -> Part | Owed:
 
 
 def _by_rows(job: Job, cuts: Cuts, operands: Sequence[Any], rows: int) -> Part:
-    # The copy shares no memory with the blocks, which would change NumPy's way.
-    matrix = np.array(operands[1], order="C").reshape(len(operands[1]), -1)
-    inner, width = matrix.shape
+    inner, width = len(operands[1]), operands[1].size // len(operands[1])
 
-    def kernel(tile: Tile, left: NDArray[Any], _: Any, *, out: NDArray[Any]) -> NDArray[Any]:
+    def kernel(tile: Tile, left: NDArray[Any], right: NDArray[Any], *, out: NDArray[Any]) -> NDArray[Any]:
+        # The copy shares no memory with the blocks, which would change NumPy's way.
+        matrix = np.array(right, order="C").reshape(inner, width)
         for a, b, count in tiling.stacks(tile.lengths, rows):
             np.matmul(left[a:b].ravel().reshape(count, -1, inner), matrix, out[a:b].reshape(count, -1, width))
         return out
 
-    traits = {"granule": rows, "is_dear": matrix.nbytes > _SMALL_BYTES, "setting": arithmetic.one_blas_thread}
-    return stages.deferred(job, cuts, [operands[0], None], Kind.ROUNDING, kernel, **traits)
+    traits = {"granule": rows, "is_dear": operands[1].nbytes > _SMALL_BYTES, "setting": arithmetic.OneBlasThread}
+    return stages.deferred(job, cuts, operands, Kind.ROUNDING, kernel, **traits)
 
 
 class _Terms:
     """The fold of a summed product. It has each block's term."""
 
     def __init__(self, own: Cuts, rows: int) -> None:
-        self._counts = [-(-(stop - start) // rows) for start, stop in itertools.pairwise(own)]
+        self._counts = _granule_counts(own, rows)
+        self._is_plain = max(self._counts, default=1) == 1
         self.restart()
 
     def restart(self) -> None:
@@ -79,11 +81,18 @@ class _Terms:
 
     def add(self, found: list[Any]) -> None:
         terms, starts, at = np.concatenate(found), [], 0
+        if self._is_plain:
+            return self.blocks.append(terms)
         while at < len(terms):
             starts.append(at)
             at += self._counts[self._next]
             self._next += 1
-        self.blocks.append(terms if len(starts) == len(terms) else np.add.reduceat(terms, starts, 0, terms.dtype))
+        self.blocks.append(np.add.reduceat(terms, starts, 0, terms.dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _granule_counts(cuts: Cuts, rows: int) -> list[int]:
+    return [-(-(stop - start) // rows) for start, stop in itertools.pairwise(cuts)]
 
 
 def _summed(job: Job, cuts: Cuts, operands: Sequence[Part], rows: int) -> Owed:
@@ -100,5 +109,5 @@ def _summed(job: Job, cuts: Cuts, operands: Sequence[Part], rows: int) -> Owed:
         return reductions.from_nodes(job, cuts, nodes, reductions.pairwise(np.add), np.asarray)
 
     fold = _Terms(own := team.own_cuts(cuts), rows)
-    setting = arithmetic.one_blas_thread
+    setting = arithmetic.OneBlasThread
     return Owed(Node(Kind.SINK, kernel, stages.inputs(operands), own, granule=rows, fold=fold, setting=setting), finish)

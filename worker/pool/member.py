@@ -17,10 +17,10 @@ from farhand.protos import pools, wire
 from farhand.protos.errors import CancelledError, Error, FailedInputError, Failure, NotFoundError
 from farhand.protos.instructions import Adopt, Amend, Export, JoinPool, Keep, LeavePool, Replay, Restore, RunOnPool
 from farhand.protos.pools import BROKEN
-from farhand.worker.execution.executor import UNKNOWN_OP, Executor, cancelled
-from farhand.worker.fusion.node import Origin
+from farhand.worker.execution.executor import UNKNOWN_OP, Executor, cancelled, settle
+from farhand.worker.fusion.node import Node, Origin
 from farhand.worker.monitoring.profile import now
-from farhand.worker.pool import calls, outside
+from farhand.worker.pool import calls, outside, shortcuts
 from farhand.worker.pool.jobs import Owed
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.post import TeamPost
@@ -32,6 +32,7 @@ from farhand.worker.storage.memory import total_bytes
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.transfers.mail import Mail
 
+_MAX_SHORTCUTS = 1024
 _DEFERRED: list[Any] = []
 
 
@@ -47,6 +48,13 @@ class _Seat:
     replay: Replay | None = None
     seconds: float = 0.0  # Spent on its ops, less what the session's backlog has counted.
     keeping: float = 0.0
+    shortcuts: dict[bytes, tuple[calls.Known, Any]] = dataclasses.field(default_factory=dict)  # By call.
+
+    def remember(self, call: bytes, known: calls.Known, way: Any) -> None:
+        if len(self.shortcuts) >= _MAX_SHORTCUTS:
+            self.shortcuts.clear()
+        if len(call) <= wire.KIB:
+            self.shortcuts[call] = known, way
 
 
 class Member:
@@ -106,10 +114,12 @@ class Member:
         for handle in order.handles:
             self._store.free(handle)
 
-    def _progress(self, team: int, finishes: bool) -> tuple[Any, ...]:
+    def _progress(self, team: int, depth: int) -> tuple[Any, ...]:
         seat, backlog = self._seats[team], self._executor.backlog
-        if finishes:
+        if depth == pools.FINISHED:
             backlog.finish()
+        elif depth == pools.SETTLED:
+            backlog.settle()
         memory = self._store.memory
         copies = 0 if memory.limit is None else sum(total_bytes(reserve.copies()) for reserve in tuple(memory.reserves))
         return tuple(
@@ -153,8 +163,12 @@ class Member:
 
     def _run(self, order: RunOnPool) -> None:
         seat, executor, backlog = self._seats[order.team], self._executor, self._executor.backlog
-        known = calls.decode(order.call, seat.team)
         is_plain = order.failure is None and not (executor.skipping or executor.recorder)
+        if (shortcut := seat.shortcuts.get(order.call)) and is_plain and self._take_shortcut(seat, order, *shortcut):
+            return None
+        known = shortcut[0] if shortcut else calls.decode(order.call, seat.team)
+        if not shortcut and (kernel := shortcuts.kernel_of(known)) is not None:
+            seat.remember(order.call, known, kernel)
         may_wait = is_plain and not self._mail.has_ended(order.team) and calls.may_wait(seat.team, known, order)
         if not may_wait:
             backlog.make_way(known.call and known.call.op, known.nbytes >= wire.MIB)
@@ -170,18 +184,41 @@ class Member:
             except BaseException:
                 backlog.settle()
                 raise
+            else:
+                if may_wait and self._defer(seat, known, order, operands, results[0]):
+                    return _DEFERRED
             finally:
                 operands.clear()
-            if may_wait and self._defer(seat, known, order, results[0]):
-                return _DEFERRED
             backlog.settle()
             return results
 
         self._conclude(seat, known, order, perform, inherited)
 
-    def _defer(self, seat: _Seat, known: calls.Known, order: RunOnPool, result: Any) -> bool:
+    def _take_shortcut(self, seat: _Seat, order: RunOnPool, known: calls.Known, way: Any) -> bool:
+        """Returns whether it could. If not, the general way does the op or finds its failure."""
+        store, backlog = self._store, self._executor.backlog
+        if self._faults.armed or seat.replay is not None or SPARE.spent:
+            return False
+        if type(way) is shortcuts.Stage:
+            if self._mail.has_ended(order.team) or not backlog.admits(way.nbytes):
+                return False
+            if (node := way.node(store, order.operands)) is not None:
+                self._put_off(seat, known, order, node)
+            return node is not None
+        backlog.settle()
+        if store.memory.limit is not None or self._mail.has_ended(order.team):
+            return False
+        try:
+            given = zip(known.scalars, order.operands, strict=True)
+            store.resident[order.outputs[0]] = settle(way(*[x if scalar else store.resident[x] for scalar, x in given]))
+        except Exception:
+            return False
+        seat.post.end_op()
+        self._executor.counters.tally(known.name).ran += 1
+        return True
+
+    def _defer(self, seat: _Seat, known: calls.Known, order: RunOnPool, operands: list[Any], result: Any) -> bool:
         """Returns whether the result is one that the backlog has taken."""
-        backlog, tally = self._executor.backlog, self._executor.counters.tally(known.name)
         if type(result) is Owed:
 
             def conclude() -> None:
@@ -191,10 +228,18 @@ class Member:
                 self._conclude(seat, known, order, lambda: result.result(seat.team), None)
                 self._mail.epoch = epoch
 
-            backlog.owe(result.sink, order.outputs, conclude)
+            self._executor.backlog.owe(result.sink, order.outputs, conclude)
             return True
         if type(result) is not Part or result.demand is None:
             return False
+        sizes = calls.follows_only(seat.team, known), calls.most_bytes(seat.team, known)
+        if (stage := shortcuts.stage_of(known, operands, result, *sizes)) is not None:
+            seat.remember(order.call, known, stage)
+        self._put_off(seat, known, order, result.demand.node)
+        return True
+
+    def _put_off(self, seat: _Seat, known: calls.Known, order: RunOnPool, node: Node) -> None:
+        backlog, tally = self._executor.backlog, self._executor.counters.tally(known.name)
         notify, notice = self._notify, (pools.FAILED, seat.number, order.position)
 
         def report(failure: Failure) -> None:
@@ -202,10 +247,9 @@ class Member:
             notify((*notice, failure))
 
         handles = [x for scalar, x in zip(known.scalars, order.operands, strict=True) if not scalar]
-        backlog.add(result.demand.node, order.outputs[0], Origin(known.name, order.site, report), handles)
+        backlog.add(node, order.outputs[0], Origin(known.name, order.site, report), handles)
         backlog.then(seat.post.end_op)
         tally.ran += 1
-        return True
 
     def _conclude(
         self,

@@ -25,6 +25,7 @@ from farhand.worker.pool.team import Team
 
 Summary = Sequence[NDArray[Any]]
 Combine = Callable[[Any, Any], Any]
+_NARROW = 64  # NumPy is slow to add rows that are shorter than this, so then so many are laid side by side.
 _COMBINERS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
@@ -208,7 +209,14 @@ def _reduce(job: Job) -> Any:
     ufunc = _COMBINERS.get(name, np.add)
     function: Any = np.count_nonzero if name == "count_nonzero" else ufunc.reduce
     finish = (lambda total: total / np.float64(count)) if name == "mean" else np.asarray
-    return _in_tiles(job, lambda rows, _: (function(rows, **options),), pairwise(ufunc), finish, least=4)
+    is_narrow = x.ndim == 2 and axes == (0,) and 1 < x.shape[1] < _NARROW and name not in ("count_nonzero", "prod")
+
+    def summarize(rows: NDArray[Any], _: int) -> Summary:
+        if is_narrow and not len(rows) % _NARROW and rows.flags.c_contiguous:
+            rows = function(rows.reshape(-1, _NARROW, x.shape[1]), 0, options.get("dtype"))
+        return (function(rows, **options),)
+
+    return _in_tiles(job, summarize, pairwise(ufunc), finish, least=4)
 
 
 def _spread(job: Job, count: int, options: dict[str, Any]) -> Any:

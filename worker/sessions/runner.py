@@ -453,6 +453,8 @@ class Runner:
     def _query(self, query: Query) -> None:
         if query.name != "pool_progress":
             self.executor.backlog.rest(regrets=True)
+        elif self.arrivals.due:
+            self.executor.backlog.settle()
         for arrival in list(self.arrivals.due):
             self._await(arrival)
         try:

@@ -25,7 +25,7 @@ from farhand.client.pool.recovery.roster import Roster, Status, Task
 from farhand.client.pool.recovery.window import Window
 from farhand.protos import wire
 from farhand.protos.errors import Failure
-from farhand.protos.pools import Progress
+from farhand.protos.pools import ACCEPTED, SETTLED, Progress
 
 MAX_STRIKES = 3
 _GROUP_BYTES = 32 * wire.MIB
@@ -108,10 +108,10 @@ class Machine:
     def variables(self) -> list[int]:
         return [handle for handle, fact in self.log.live.items() if fact.is_variable]
 
-    def mark(self, *, anyway: bool = False) -> int:
+    def mark(self, *, anyway: bool = False, depth: int = SETTLED) -> int:
         """The mark that confirms all that has been sent."""
         if anyway or self.window.is_open:
-            self._orders.mark(self.window.mark())
+            self._orders.mark(self.window.mark(), depth)
         return self.window.last_mark
 
     def snapshot_if_due(self) -> None:
@@ -341,7 +341,7 @@ class Machine:
             for keep in self._keep([fact for fact in step.facts if fact.step is step and not fact.keeps]):
                 step.kept_by = min(step.kept_by, keep.number)
         if is_time or step.kind is Kind.BULKY:
-            self.mark()
+            self.mark(depth=ACCEPTED if self._change is None else SETTLED)
 
     def _free(self, handle: int) -> None:
         if self._held.pop(handle, None) is not None:

@@ -34,7 +34,7 @@ class Orders(Protocol):
     def replay(self, items: Sequence[tuple[int, int]] | None, is_recovery: bool, fits: bool) -> None: ...
     def release(self, members: Sequence[int], keep: int, handle: int) -> None: ...
 
-    def mark(self, mark: int) -> None:
+    def mark(self, mark: int, depth: int) -> None:
         """Leads to `confirm`, unless the team is dissolved first."""
 
     def take_stock(self, members: Sequence[int], attempt: int) -> None:

@@ -1,0 +1,71 @@
+"""What a member remembers of a call, so that in a loop it skips the planning, which takes longer than a small op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farhand.ops.layouts import Cuts
+from farhand.protos import wire
+from farhand.worker.fusion.backlog import Demand
+from farhand.worker.fusion.node import Kind, Node, Source
+from farhand.worker.pool.calls import Known
+from farhand.worker.pool.part import Part
+from farhand.worker.storage.store import Store
+
+_SCALAR, _WHOLE = -1, -2  # In place of an operand's bytes for each row.
+
+
+class Stage(NamedTuple):
+    """Makes a node like an earlier one, from operands that are cut as that one's were."""
+
+    cuts: Cuts
+    forms: list[int]
+    traits: tuple[Any, ...]  # The node's fields after its inputs.
+    kind: Kind
+    kernel: Callable[..., Any]
+    follows_only: bool  # Whether it is too small to wait, unless an operand does.
+    nbytes: int
+
+    def node(self, store: Store, operands: Sequence[Any]) -> Node | None:
+        # Plain, since it runs for every op of a chain.
+        inputs, follows = [], False
+        for form, x in zip(self.forms, operands, strict=True):
+            if form != _SCALAR:
+                found = store.resident.get(x) if x in store.resident else store.absent.get(x)
+                if type(found) is Demand and found.node.wrap.cuts == self.cuts:  # type: ignore[union-attr]
+                    x, follows = found.node, True
+                elif type(found) is Part and found.cuts == self.cuts:
+                    x = Source(found.rows, form)
+                elif type(found) is np.ndarray and form == _WHOLE:
+                    x = found
+                else:
+                    return None
+            inputs.append(x)
+        return Node(self.kind, self.kernel, inputs, *self.traits) if follows or not self.follows_only else None
+
+
+def stage_of(known: Known, operands: Sequence[Any], result: Part, follows_only: bool, nbytes: int) -> Stage | None:
+    """For a deferred result. None unless its node takes the operands just as they are."""
+    assert result.demand is not None
+    node, forms = result.demand.node, []
+    if node.kind is Kind.VIEW or len(node.inputs) != len(operands):
+        return None
+    for scalar, x, taken in zip(known.scalars, operands, node.inputs, strict=True):
+        if type(x) is Part and x.cuts == result.cuts and x.operand == taken:
+            forms.append(x.nbytes // max(x.shape[x.axis], 1))
+        elif x is taken:
+            forms.append(_SCALAR if scalar else _WHOLE)
+        else:
+            return None
+    return Stage(result.cuts, forms, node.traits, node.kind, node.kernel, follows_only, nbytes)
+
+
+def kernel_of(known: Known) -> Callable[..., Any] | None:
+    """For a small op on whole arrays that has no effect but its one result."""
+    if known.call is None or not known.alone or known.nbytes >= wire.LARGE_BYTES or len(known.call.results) != 1:
+        return None
+    op = known.call.op
+    return None if op.stateful or op.in_place else op.bind(np, known.call.attrs)
