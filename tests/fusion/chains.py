@@ -32,6 +32,7 @@ def run(xp, seed, given, after_each=lambda: None):
                 lambda: xp.where(a > b, a, choose.choice([b, 2, -0.0, row])),
                 lambda: (a > 0).astype(a.dtype) * row + b,
                 lambda: a * v[:, None] / 3,
+                lambda: a + ((v > 0).astype(v.dtype) + (v * 2).astype(np.int8))[:, None],
                 lambda: xp.clip(a, -1, 1),
                 lambda: (a.T * 0.5 + b.T).T,
                 lambda: a[:, ::-1] - b,

@@ -15,7 +15,8 @@ from farhand.ops import sharding
 from farhand.ops.base import REGISTRY
 from farhand.ops.indexing import ARRAY
 from farhand.ops.layouts import Options
-from farhand.worker.pool import blockwise, factors, jobs, products, team, writes
+from farhand.worker.fusion import tiling
+from farhand.worker.pool import blockwise, factors, jobs, matmul, products, stages, team, writes
 
 OPTIONS = Options(blocks=16, split_bytes=1 << 12, gather_bytes=1 << 28)
 OPS = [name for name, op in REGISTRY.items() if not (op.stateful or op.plugin)]
@@ -68,7 +69,13 @@ def test_larger_calls_do_too(crew, larger, effort):
 
 
 def test_they_do_when_exchanges_take_many_rounds(crew, larger, effort, monkeypatch):
-    for module, name in ((team, "RUN_BYTES"), (team, "ROUND_BYTES"), (team, "TILE_BYTES")):
+    for module, name in (
+        (tiling, "RUN_BYTES"),
+        (team, "ROUND_BYTES"),
+        (team, "TILE_BYTES"),
+        (stages, "GRANULE_BYTES"),
+        (matmul, "_GRANULE_BYTES"),
+    ):
         monkeypatch.setattr(module, name, 512)
     monkeypatch.setattr(blockwise, "RUN_BYTES", 512)
     monkeypatch.setattr(products, "ROUND_BYTES", 512)

@@ -295,6 +295,13 @@ def test_the_documented_loop_outlives_a_loss_during_its_restore(tmp_path, monkey
     monkeypatch.setattr(fh.checkpoint.Manager, "restore", eventful_restore)
     monkeypatch.chdir(tmp_path)
     with fh.LocalCluster({"ps": 1, "worker": 1}) as cluster, fh.connect(cluster) as context:
-        names = {"ctx": context, "step": step, "images": 0, "labels": 0, "weights": fh.Variable(0, device=ps)}
+        names = {
+            "ctx": context,
+            "step": step,
+            "optimizer": 0,
+            "images": 0,
+            "labels": 0,
+            "weights": fh.Variable(0, device=ps),
+        }
         exec("import time, farhand as fh\n" + loop.replace("1000", "20").replace("200", "10"), names)
         assert (mishaps, names["state"]["steps"].item()) == ([], 20)

@@ -54,13 +54,13 @@ def for_tiles(
     if not is_exact(op, dtype):
         return Kind.FUNCTION, lambda *tiles: kernel(*plain(tiles))
     if op.name == "astype":
-        return Kind.UFUNC, _cast
+        return Kind.TILED, _cast
     if op.name == "where" and dtype.kind in "iuf" and getattr(operands[0], "shape", ()) and operands[0].dtype == bool:
-        return Kind.ROUNDING, functools.partial(_where, np.dtype(f"i{dtype.itemsize}"))
+        return Kind.TILED, functools.partial(_where, np.dtype(f"i{dtype.itemsize}"))
     return Kind.UFUNC if isinstance(kernel, np.ufunc) else Kind.FUNCTION, kernel
 
 
-def _cast(x: Any, *, out: Any) -> Any:
+def _cast(_: Any, x: Any, *, out: Any) -> Any:
     np.copyto(out, x, "unsafe")
     return out
 

@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     UFUNC = enum.auto()  # It takes `out=`, which may be an input.
     FUNCTION = enum.auto()  # It returns its result, which may be a view of an input.
     VIEW = enum.auto()  # It returns a view of its one input, and is never stored apart from that.
-    ROUNDING = enum.auto()  # It gets the `Tile` first, and writes to `out=`, which is no input.
+    TILED = enum.auto()  # It gets the `Tile` first, and writes to `out=`, which is no input.
     SINK = enum.auto()  # It gets the `Tile` and a list first, and adds what it finds to that list.
 
 

@@ -112,11 +112,11 @@ class Sweep:
             if node.kind is Kind.SINK:
                 self._sinks.append((self._slot_of(None), node))
                 picked.insert(0, self._sinks[-1][0])
-            if node.kind in (Kind.SINK, Kind.ROUNDING):
+            if node.kind in (Kind.SINK, Kind.TILED):
                 picked.insert(0, _TILE)
-            if node.kind is Kind.UFUNC:  # NumPy sees to any overlap.
+            if node.kind is Kind.UFUNC and all(_is_like(nodes[ended], node) for ended in ending[index]):
                 release(ending[index])
-            takes_out = node.kind in (Kind.UFUNC, Kind.ROUNDING)
+            takes_out = node.kind in (Kind.UFUNC, Kind.TILED)
             if takes_out and node not in self._stored:
                 self._scratch[index] = free_buffers.pop() if free_buffers else (count := count + 1) - 1
             own[node] = free_slots.pop() if free_slots else self._slot_of(None)
@@ -216,3 +216,9 @@ class Sweep:
 
 def _with_rows(node: Node, rows: int) -> tuple[int, ...]:
     return *node.shape[: node.axis], rows, *node.shape[node.axis + 1 :]
+
+
+def _is_like(given: Node, result: Node) -> bool:
+    """Whether each element of the result would take the place of that input's same one."""
+    is_same = (given.dtype, given.shape, given.order) == (result.dtype, result.shape, result.order)
+    return is_same and given.kind in (Kind.UFUNC, Kind.TILED)

@@ -64,7 +64,7 @@ def _by_rows(job: Job, cuts: Cuts, operands: Sequence[Any], rows: int) -> Part:
         return out
 
     traits = {"granule": rows, "is_dear": operands[1].nbytes > _SMALL_BYTES, "setting": arithmetic.OneBlasThread}
-    return stages.deferred(job, cuts, operands, Kind.ROUNDING, kernel, **traits)
+    return stages.deferred(job, cuts, operands, Kind.TILED, kernel, **traits)
 
 
 class _Terms:

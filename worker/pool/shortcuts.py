@@ -54,7 +54,7 @@ def stage_of(known: Known, operands: Sequence[Any], result: Part, follows_only: 
     if node.kind is Kind.VIEW or len(node.inputs) != len(operands):
         return None
     for scalar, x, taken in zip(known.scalars, operands, node.inputs, strict=True):
-        if type(x) is Part and x.cuts == result.cuts and x.operand == taken:
+        if type(x) is Part and type(taken) in (Node, Source) and x.cuts == result.cuts and x.operand == taken:
             forms.append(x.nbytes // max(x.shape[x.axis], 1))
         elif x is taken:
             forms.append(_SCALAR if scalar else _WHOLE)

@@ -27,9 +27,11 @@ def inputs(operands: Sequence[Any]) -> list[Any]:
     return [x.operand if type(x) is Part else x for x in operands]
 
 
-def granule(known: Meta, axis: int, least: int = 1, nbytes: int = GRANULE_BYTES) -> int:
+def granule(known: Meta, axis: int, least: int = 1) -> int:
     """For an op that rounds, from the operand that it reads."""
-    return tiling.rows_in(nbytes, known.nbytes // max(known.shape[axis], 1), max(least, tiling.least_rows(known, axis)))
+    return tiling.rows_in(
+        GRANULE_BYTES, known.nbytes // max(known.shape[axis], 1), max(least, tiling.least_rows(known, axis))
+    )
 
 
 def deferred(
@@ -77,4 +79,4 @@ def on_lines(job: Job, cuts: Cuts, x: Part, kernel: Callable[..., Any]) -> Part:
             np.copyto(cut(out, natural, start, stop), kernel(tiling.packed(cut(array, axis, start, stop), order)))
         return out
 
-    return deferred(job, cuts, [x], Kind.ROUNDING, lines, granule=rows)
+    return deferred(job, cuts, [x], Kind.TILED, lines, granule=rows)
