@@ -83,6 +83,16 @@ def test_a_pool_has_the_same_bits_fused_or_not_on_any_threads(ctx, threaded, row
             assert bits(chain(seed, given, other.pool(**options))) == bits(found), seed
 
 
+def test_what_does_not_fuse_has_the_same_bits_on_several_threads_too(shared_cluster, threaded):
+    def program(cluster):
+        with fh.connect(cluster) as ctx:
+            x = fh.random.default_rng(3, device=ctx.pool()).normal(size=(100_000, 24))
+            batch = fh.reshape(x, (-1, 4, 4))
+            return bits(fh.fetch([x.T @ x, fh.sort(x, axis=1), fh.linalg.inv(batch), *fh.linalg.qr(x), fh.tril(x)]))
+
+    assert program(threaded) == program(shared_cluster)
+
+
 def test_what_is_used_only_inside_a_chain_is_not_stored_and_still_counts(ctx, place):
     x = fh.asarray(ARRAY, device=place)
 

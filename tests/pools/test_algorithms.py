@@ -16,7 +16,8 @@ from farhand.ops.base import REGISTRY
 from farhand.ops.indexing import ARRAY
 from farhand.ops.layouts import Options
 from farhand.worker.fusion import tiling
-from farhand.worker.pool import blockwise, factors, jobs, matmul, products, stages, team, writes
+from farhand.worker.pool import blockwise, factors, jobs, products, team, writes
+from farhand.worker.pool.fused import matmul, stages
 
 OPTIONS = Options(blocks=16, split_bytes=1 << 12, gather_bytes=1 << 28)
 OPS = [name for name, op in REGISTRY.items() if not (op.stateful or op.plugin)]

@@ -24,7 +24,7 @@ _OPTIONS = layouts.Options(_BLOCKS, 0, 0)
 
 def node_for(op: Op, kernel: Callable[..., Any], operands: Sequence[Any]) -> Node | None:
     """The operands are nodes, arrays and scalars. None if the op is better run at once, or has to be."""
-    arrays = [x for x in operands if type(x) is Node or type(x) is np.ndarray]
+    arrays: list[Any] = [x for x in operands if type(x) is Node or type(x) is np.ndarray]
     if not all(isinstance(x, _OPERANDS) for x in operands):
         return None
     if not any(type(x) is Node or x.nbytes >= MIN_BYTES for x in arrays) or not all(map(_is_in_c_order, arrays)):

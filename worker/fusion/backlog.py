@@ -11,7 +11,8 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ _PASSING = frozenset({wire.PUT, wire.ADOPT, wire.FETCH, wire.DESCRIBE})  # These
 _RUNS_CODE = ("once", "map", "load", "save")
 
 
-class Demand(NamedTuple):
+@dataclass(slots=True)
+class Demand:
     """What the store calls for a deferred value."""
 
     backlog: Backlog

@@ -55,7 +55,7 @@ def for_tiles(
         return Kind.FUNCTION, lambda *tiles: kernel(*plain(tiles))
     if op.name == "astype":
         return Kind.TILED, _cast
-    if op.name == "where" and dtype.kind in "iuf" and getattr(operands[0], "shape", ()) and operands[0].dtype == bool:
+    if op.name == "where" and dtype.kind in "iuf" and getattr(operands[0], "shape", None) and operands[0].dtype == bool:
         return Kind.TILED, functools.partial(_where, np.dtype(f"i{dtype.itemsize}"))
     return Kind.UFUNC if isinstance(kernel, np.ufunc) else Kind.FUNCTION, kernel
 

@@ -32,7 +32,7 @@ class _Step(NamedTuple):
     pick: Callable[[list[Any]], Sequence[Any]]  # Its arguments, from the slots.
     slot: int
     takes_out: bool
-    index: int
+    number: int
 
 
 class Sweep:

@@ -14,7 +14,8 @@ from farhand.ops.base import Meta
 from farhand.ops.layouts import Cuts
 from farhand.worker.fusion import kernels, tiling
 from farhand.worker.fusion.tiling import RUN_BYTES
-from farhand.worker.pool import layout, stages
+from farhand.worker.pool import layout
+from farhand.worker.pool.fused import stages
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut, resized
 
@@ -73,8 +74,9 @@ def assemble(job: Job, cuts: Cuts, compute: Callable[[int, int], Sequence[Any]],
     nbytes, pieces = sum([result.nbytes for result in results]), []
     start, stop = team.span(cuts)
     team.store.reserve(nbytes * (stop - start) // max(cuts[-1], 1))
-    for start, stop in team.runs(cuts, max(nbytes, read)):
-        pieces.append([(start, team.keep(array)) for array in compute(start, stop)])
+    runs = team.runs(cuts, max(nbytes, read))
+    for (start, _), arrays in zip(runs, team.each(compute, runs, alone=job.op.plugin), strict=True):
+        pieces.append([(start, team.keep(array)) for array in arrays])
     return [
         Part(result.shape, result.dtype, axis or 0, cuts, [run[index] for run in pieces])
         for index, (result, axis) in enumerate(zip(results, job.plan.natural, strict=True))
@@ -89,7 +91,7 @@ def per_block(job: Job, cuts: Cuts, kernel: Callable[[int, int], Any]) -> list[P
         blocks = own[bisect.bisect_left(own, (start,)) : bisect.bisect_left(own, (stop,))]
         return _joined(job, [kernel(a, b) for a, b in blocks])
 
-    return assemble(job, cuts, compute)
+    return assemble(job, cuts, compute, max([x.nbytes for x in job.operands if type(x) is Part], default=0))
 
 
 def _joined(job: Job, found: list[Any]) -> list[Any]:
@@ -112,6 +114,9 @@ def blockwise(job: Job) -> list[Part]:
     if job.op.pattern in stages.ON_LINES and not job.op.plugin:
         return [stages.on_lines(job, cuts, operands[0], kernel)]
     if is_elementwise:
+        for x in operands:
+            if type(x) is Part:
+                x.compute()
         nbytes = max([x.nbytes for x in operands if type(x) is Part])
         return assemble(job, cuts, lambda start, stop: _elementwise(job, kernel, operands, start, stop), nbytes)
     read = readers(job, operands)

@@ -23,7 +23,8 @@ DRAW_RUN = 1 << 15  # Elements that one stream gives. Changing it changes every 
 def _made(team: Team, result: Meta, axis: int, cuts: Cuts, rows: Callable[[int, int], Any]) -> Part:
     start, stop = team.span(cuts)
     team.store.reserve(result.nbytes * (stop - start) // max(cuts[-1], 1))
-    pieces = [(start, team.keep(rows(start, stop))) for start, stop in team.runs(cuts, result.nbytes)]
+    runs = team.runs(cuts, result.nbytes)
+    pieces = [(start, team.keep(array)) for (start, _), array in zip(runs, team.each(rows, runs), strict=True)]
     return Part(result.shape, result.dtype, axis, cuts, pieces)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.layouts import Span
+from farhand.worker.fusion.tiling import RUN_BYTES
 from farhand.worker.pool import layout, reductions, shapes
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part
@@ -91,21 +92,26 @@ def _tall_qr(job: Job) -> Any:
         found = [tile(*rows) for rows in tiles(start, stop, width * dtype.itemsize, _TILE_ASPECT * width)]
         return joined(*found) if len(found) > 1 else found[0]
 
-    own = reductions.own_nodes(team, x.cuts, leaf, joined)
+    own = reductions.own_nodes(team, x.cuts, leaf, joined, x.nbytes)
     nodes = [list(map(_Factor, each)) for each in team.all_gather([node.r for node in own])]
     nodes[team.rank] = own
     top = reductions.root(team, x.cuts, nodes, lambda *pair: joined(*pair, everywhere=True))
     if not wants_q:
         return team.agreed(lambda: np.linalg.svdvals(top.r))
     u, *rest = [np.eye(width, dtype=dtype), top.r] if name == "linalg.qr" else team.agreed(lambda: np.linalg.svd(top.r))
-    pending = [(top, u)]
-    while pending:
-        node, right = pending.pop()
+
+    def descend(node: _Factor, right: NDArray[Any]) -> list[tuple[_Factor, NDArray[Any]]]:
+        """Writes a tile's rows of Q, or else gives the subtree's children with what multiplies theirs."""
         if node.rows is not None and node.basis is not None:
             right = right if node.q is None else node.q @ right
             basis = np.array(node.basis.rows(*node.rows)[:, : len(right)], right.dtype, order="C")
             np.matmul(basis, right, out=left.rows(*node.rows))
         elif node.q is not None:
             ends = np.cumsum([len(child.r) for child in node.children[:-1]])
-            pending += zip(node.children, np.split(node.q @ right, ends), strict=True)
+            return list(zip(node.children, np.split(node.q @ right, ends), strict=True))
+        return []
+
+    level = [(top, u)]
+    while level:
+        level = [pair for pairs in team.each(descend, level, alone=x.nbytes < RUN_BYTES) for pair in pairs]
     return [rest[1].T, rest[0], shapes.transposed(left, (1, 0))] if is_wide else [left, *rest]

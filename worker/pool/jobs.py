@@ -85,7 +85,7 @@ def perform(job: Job) -> list[Any]:
     if type(found) is Owed:
         finish = found.finish
         owed = Owed(found.sink, lambda: _conformed(job, finish()))
-        return [owed] if job.may_wait else owed.result(job.team)  # type: ignore[no-any-return]
+        return [owed] if job.may_wait else owed.result(job.team)
     results = _conformed(job, found)
     for x in () if job.may_wait else results:
         if type(x) is Part:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,13 +115,14 @@ class Part:
         """`mapped`, for a change that gives a view. It leaves a deferred part so."""
         if self.demand is None or self.demand.node.is_done:
             return self.mapped(view, shape, axis)
-        backlog, base = self.demand
+        backlog, base = self.demand.backlog, self.demand.node
         wrap = Wrap(shape, self.dtype, axis, self.cuts)
         node = Node(Kind.VIEW, view, [base], base.cuts, shape, self.dtype, axis, wrap=wrap)
         return Part.deferred(Demand(backlog, node), self.cuts)
 
 
-class Wrap(NamedTuple):
+@dataclass(slots=True)
+class Wrap:
     """Makes a node's value from its pieces."""
 
     shape: Shape
@@ -129,7 +131,7 @@ class Wrap(NamedTuple):
     cuts: Cuts
 
     def __call__(self, pieces: list[Piece]) -> tuple[Part, Any]:
-        part = Part(*self, pieces)
+        part = Part(self.shape, self.dtype, self.axis, self.cuts, pieces)
         return part, part.operand
 
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from farhand.ops import sharding
 from farhand.ops.rules import shape_of
 from farhand.ops.sharding import Labels
-from farhand.worker.pool import blockwise, jobs, layout, matmul, reductions, shapes
+from farhand.worker.pool import blockwise, jobs, layout, reductions, shapes
+from farhand.worker.pool.fused import matmul
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut
 from farhand.worker.pool.team import ROUND_BYTES

@@ -17,8 +17,8 @@ from farhand.ops.rules import many_axes
 from farhand.worker.fusion import tiling
 from farhand.worker.fusion.node import Kind, Node
 from farhand.worker.fusion.tiling import Tile
-from farhand.worker.pool import stages
 from farhand.worker.pool.blockwise import Reader, reader
+from farhand.worker.pool.fused import stages
 from farhand.worker.pool.jobs import Job, Owed, algorithm
 from farhand.worker.pool.part import Part, cut, resized
 from farhand.worker.pool.team import Team
@@ -59,11 +59,12 @@ class Tree:
         return right if left is None else left if right is None else self._combine(left, right)
 
 
-def own_nodes(team: Team, cuts: Cuts, leaf: Callable[[int, int], Any], combine: Combine) -> list[Any]:
-    """The values of the largest subtrees within this task's blocks."""
+def own_nodes(team: Team, cuts: Cuts, leaf: Callable[[int, int], Any], combine: Combine, nbytes: int) -> list[Any]:
+    """The values of the largest subtrees within this task's blocks, for an operand of so many bytes."""
     tree = Tree(combine)
+    leaves = team.each(leaf, team.own_blocks(cuts), alone=nbytes < tiling.RUN_BYTES)
     for block in team.blocks:
-        tree.add(block, 1, leaf(cuts[block], cuts[block + 1]) if cuts[block] < cuts[block + 1] else None)
+        tree.add(block, 1, next(leaves) if cuts[block] < cuts[block + 1] else None)
     return [value for _, _, value in tree.nodes if value is not None]
 
 
@@ -103,7 +104,8 @@ def combined(
 
     A task gets only the rows of the summaries that it needs for its own rows of the result. Some block must have rows.
     """
-    return from_nodes(job, cuts, own_nodes(job.team, cuts, leaf, combine), combine, finish)
+    nbytes = 0 if job.op.plugin else max([getattr(x, "nbytes", 0) for x in job.operands])
+    return from_nodes(job, cuts, own_nodes(job.team, cuts, leaf, combine, nbytes), combine, finish)
 
 
 def from_nodes(job: Job, cuts: Cuts, nodes: list[Summary], combine: Combine, finish: Callable[..., Any]) -> Any:

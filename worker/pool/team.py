@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -77,6 +77,16 @@ class Team:
         spans, rows = self.spans(cuts), max(1, ROUND_BYTES * cuts[-1] // max(nbytes, 1))
         count = -(-max(stop - start for start, stop in spans) // rows)
         return [[(min(a + k * rows, b), min(a + (k + 1) * rows, b)) for a, b in spans] for k in range(count)]
+
+    def each(self, work: Callable[..., Any], spans: Sequence[Sequence[Any]], *, alone: bool = False) -> Iterator[Any]:
+        """`work(*span)` for each, in order, a few at a time on the task's threads. It must not talk, or read a
+        deferred part. Only the session's thread can wait for room, so under a memory limit that does it all.
+        """
+        workers = self.store.task.workers
+        if alone or workers.count == 1 or len(spans) < 2 or self.memory.limit is not None:
+            return itertools.starmap(work, spans)
+        step = 2 * workers.count
+        return (x for at in range(0, len(spans), step) for x in workers.map(work, spans[at : at + step]))
 
     def empty(self, shape: Shape, dtype: DType) -> NDArray[Any]:
         self.store.reserve(math.prod(shape) * dtype.itemsize)

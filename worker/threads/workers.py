@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 class Workers:
@@ -33,6 +36,25 @@ class Workers:
             errors = [future.exception() for future in futures if not future.cancel()]
         for error in filter(None, errors):
             raise error
+
+    def map(self, function: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:
+        """The function's result for each of these, in order."""
+        found: dict[int, T] = {}
+        todo = deque(enumerate(arguments))
+
+        def job() -> None:
+            try:
+                while True:
+                    try:
+                        index, given = todo.popleft()
+                    except IndexError:
+                        return
+                    found[index] = function(*given)
+            finally:
+                todo.clear()
+
+        self.run([job] * max(1, min(self.count, len(arguments))))
+        return [found[index] for index in range(len(arguments))]
 
     def close(self) -> None:
         with self._lock:

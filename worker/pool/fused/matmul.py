@@ -19,7 +19,8 @@ from farhand.protos import wire
 from farhand.worker.fusion import tiling
 from farhand.worker.fusion.node import Kind, Node
 from farhand.worker.fusion.tiling import RUN_BYTES, Tile
-from farhand.worker.pool import arithmetic, reductions, stages
+from farhand.worker.pool import arithmetic, reductions
+from farhand.worker.pool.fused import stages
 from farhand.worker.pool.jobs import Job, Owed
 from farhand.worker.pool.part import Part
 

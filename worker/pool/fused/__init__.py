@@ -1,0 +1,1 @@
+"""A pool's ops as nodes for `worker.fusion`."""
