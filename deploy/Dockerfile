@@ -10,5 +10,6 @@ ENV PATH=/opt/farhand/bin:$PATH PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --no-create-home farhand
 # By number, since Kubernetes cannot tell from a name that the user is not root.
 USER 10001:10001
-EXPOSE 7000
+# gRPC, and the port for arrays that the manifests give as --data-port.
+EXPOSE 7000 7001
 CMD ["farhand", "--help"]

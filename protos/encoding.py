@@ -211,9 +211,13 @@ def described(array: NDArray[Any]) -> tuple[str, tuple[int, ...], forms.Form]:
     return dtype_name(array.dtype), core.shape, form
 
 
-def manifest(items: Sequence[Item]) -> bytes:
+def listed(items: Sequence[Item]) -> list[Any]:
     """What a receiver needs before the first chunk."""
-    return pack([item if isinstance(item, Failure) else described(item) for item in items])
+    return [item if isinstance(item, Failure) else described(item) for item in items]
+
+
+def manifest(items: Sequence[Item]) -> bytes:
+    return pack(listed(items))
 
 
 def pack_bundle(items: Sequence[Item]) -> bytes:
@@ -263,6 +267,7 @@ class Assembly:
     def __init__(self, described: Sequence[Any], allocate: Allocator = np.empty) -> None:
         _keep_chunk_buffers()
         self.items: list[Item] = []
+        self.received = 0
         self._unfilled: list[NDArray[Any]] = []
         for item in described:
             if not isinstance(item, Failure):
@@ -276,10 +281,17 @@ class Assembly:
     def complete(self) -> bool:
         return not self._unfilled
 
-    def add(self, chunk: memoryview) -> None:
-        if not self._unfilled or len(chunk) > len(self._unfilled[-1]):
+    def room(self, size: int | None = None) -> NDArray[Any]:
+        """Where the next bytes go: so many, or else up to a chunk. They count once `advance` is called."""
+        if not self._unfilled or (size or 0) > len(self._unfilled[-1]):
             raise InvalidArgumentError("more bytes arrived than the array's shape holds")
-        target = self._unfilled.pop()
-        target[: len(chunk)] = np.frombuffer(chunk, np.uint8)  # NumPy copies without the GIL.
-        if len(chunk) < len(target):
-            self._unfilled.append(target[len(chunk) :])
+        return self._unfilled[-1][: wire.CHUNK_BYTES if size is None else size]
+
+    def advance(self, size: int) -> None:
+        self.received += size
+        if size < len(target := self._unfilled.pop()):
+            self._unfilled.append(target[size:])
+
+    def add(self, chunk: memoryview) -> None:
+        self.room(len(chunk))[:] = np.frombuffer(chunk, np.uint8)  # NumPy copies without the GIL.
+        self.advance(len(chunk))

@@ -52,7 +52,7 @@ class Put(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """A large array, whose bytes follow on the session's stream."""
+    """A large array, whose bytes follow on the session's stream or over the data port."""
 
     site: int
     output: int

@@ -11,7 +11,7 @@ class HelloRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("protocol", "version", "task", "incarnation", "devices", "device_filters", "local_socket", "port", "memory_limit", "arithmetic")
+    __slots__ = ("protocol", "version", "task", "incarnation", "devices", "device_filters", "local_socket", "port", "memory_limit", "arithmetic", "data_port", "data_key")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class Identity(_message.Message):
     PORT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
+    DATA_KEY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     task: str
@@ -32,7 +34,9 @@ class Identity(_message.Message):
     port: int
     memory_limit: int
     arithmetic: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., local_socket: _Optional[str] = ..., port: _Optional[int] = ..., memory_limit: _Optional[int] = ..., arithmetic: _Optional[int] = ...) -> None: ...
+    data_port: int
+    data_key: bytes
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., task: _Optional[str] = ..., incarnation: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., device_filters: _Optional[_Iterable[str]] = ..., local_socket: _Optional[str] = ..., port: _Optional[int] = ..., memory_limit: _Optional[int] = ..., arithmetic: _Optional[int] = ..., data_port: _Optional[int] = ..., data_key: _Optional[bytes] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("protocol", "task", "session", "resume", "attempt", "lease", "failure_timeout", "may_use_local_stream", "replaces")
@@ -67,7 +71,7 @@ class Welcome(_message.Message):
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., accepted: bool = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("serial", "task", "address", "session", "down", "gone", "local_socket", "broken")
+    __slots__ = ("serial", "task", "address", "session", "down", "gone", "local_socket", "broken", "data_address", "data_key")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +80,8 @@ class Peer(_message.Message):
     GONE_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SOCKET_FIELD_NUMBER: _ClassVar[int]
     BROKEN_FIELD_NUMBER: _ClassVar[int]
+    DATA_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    DATA_KEY_FIELD_NUMBER: _ClassVar[int]
     serial: int
     task: str
     address: str
@@ -84,7 +90,9 @@ class Peer(_message.Message):
     gone: str
     local_socket: str
     broken: bool
-    def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ..., local_socket: _Optional[str] = ..., broken: bool = ...) -> None: ...
+    data_address: str
+    data_key: bytes
+    def __init__(self, serial: _Optional[int] = ..., task: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[bytes] = ..., down: bool = ..., gone: _Optional[str] = ..., local_socket: _Optional[str] = ..., broken: bool = ..., data_address: _Optional[str] = ..., data_key: _Optional[bytes] = ...) -> None: ...
 
 class PeerList(_message.Message):
     __slots__ = ("peers", "ended_teams")
@@ -123,7 +131,7 @@ class Command(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., peers: _Optional[_Union[PeerList, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_local_stream: bool = ..., released: _Optional[_Iterable[int]] = ..., stalled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "has_backlog", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "dropped_uplink", "has_backlog", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +146,7 @@ class Report(_message.Message):
     HELD_UP_BY_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     SHEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_UPLINK_FIELD_NUMBER: _ClassVar[int]
     HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
@@ -154,9 +163,10 @@ class Report(_message.Message):
     held_up_by: int
     used: int
     sheddings: int
+    dropped_uplink: int
     has_backlog: bool
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., has_backlog: bool = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., dropped_uplink: _Optional[int] = ..., has_backlog: bool = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Bundle(_message.Message):
     __slots__ = ("body", "session", "pin", "source")
@@ -171,16 +181,18 @@ class Bundle(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., session: _Optional[bytes] = ..., pin: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("session", "pin", "skip", "shared")
+    __slots__ = ("session", "pin", "skip", "shared", "wait_only")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    WAIT_ONLY_FIELD_NUMBER: _ClassVar[int]
     session: bytes
     pin: int
     skip: int
     shared: bool
-    def __init__(self, session: _Optional[bytes] = ..., pin: _Optional[int] = ..., skip: _Optional[int] = ..., shared: bool = ...) -> None: ...
+    wait_only: bool
+    def __init__(self, session: _Optional[bytes] = ..., pin: _Optional[int] = ..., skip: _Optional[int] = ..., shared: bool = ..., wait_only: bool = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("body",)

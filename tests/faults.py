@@ -29,6 +29,12 @@ def ramp(nbytes):
     return np.arange(nbytes // 8)
 
 
+def choose_transport(patch, name):
+    """For this process and the workers that it starts. Any name but "shared memory" and "grpc" means the data port."""
+    patch.setenv("FARHAND_SHARED_MEMORY", str(int(name == "shared memory")))
+    patch.setenv("FARHAND_DIRECT_TCP", str(int(name != "grpc")))
+
+
 @contextlib.contextmanager
 def gated_cluster(workers, **settings):
     """A LocalCluster whose workers, restarted ones included, know the ops of `gated_worker`."""

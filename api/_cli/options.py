@@ -24,7 +24,10 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
         "--credentials", metavar="FILE", help="use mutual TLS, with a file from keygen (or set FARHAND_CREDENTIALS)"
     )
     parser.add_argument(
-        "--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics here, with no token (0: any port)"
+        "--metrics-port",
+        type=port_number,
+        metavar="PORT",
+        help="serve Prometheus metrics here, with no token (0: any port)",
     )
     parser.add_argument(
         "--log-level",
@@ -46,7 +49,7 @@ def seconds(text: str) -> float:
     return value
 
 
-def _port(text: str) -> int:
+def port_number(text: str) -> int:
     if not text.strip().isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)

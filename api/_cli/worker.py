@@ -18,7 +18,7 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from farhand._cli.logs import log_to_stderr
-from farhand._cli.options import add_worker_options, seconds
+from farhand._cli.options import add_worker_options, port_number, seconds
 from farhand._cli.signals import STOP_SIGNALS, StopSignal, outlive_warnings
 from farhand.cluster.launch.cores import fair_share, is_rationed, limit_threads, pin
 from farhand.cluster.launch.parent import end_with_parent
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--job", help="this task's job")
     parser.add_argument("--task", type=int, metavar="N", help="this task's index in its job")
     parser.add_argument("--bind", metavar="HOST[:PORT]", help="listen here instead of at this task's own address")
+    parser.add_argument(
+        "--data-port", type=port_number, default=0, metavar="PORT", help="the second port, for arrays (default: any)"
+    )
     add_worker_options(parser)
     parser.add_argument("--token-file", metavar="FILE", help="the token that callers must give (or set FARHAND_TOKEN)")
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without credentials, in clear")
@@ -115,6 +118,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         plugins=args.plugin,
         data_dirs=args.data_dir,
         metrics_port=args.metrics_port,
+        data_port=args.data_port,
     )
     server.start()
     if args.control_fd is not None:

@@ -22,7 +22,8 @@ from farhand.client.threads.weak_set import WeakMembers
 from farhand.client.values.place import Place
 from farhand.client.values.signatures import Call
 from farhand.client.values.value import Value, next_id
-from farhand.cluster.specs.address import split_address
+from farhand.cluster.specs.address import join_address, split_address
+from farhand.cluster.transport.fault_proxy import alongside
 from farhand.cluster.transport.interface import Endpoint
 from farhand.cluster.transport.route import Route
 from farhand.ops.base import Meta
@@ -119,10 +120,19 @@ class Session:
         self.identity, self.places = identity, [place(f"{self.task}/device:{name}") for name in identity.devices]
         # Through a relay or a tunnel, all traffic goes the way that the user laid for it.
         self.is_direct = split_address(self.link.address)[1] == identity.port
-        self.endpoint = self.endpoint._replace(local_socket=identity.local_socket if self.is_direct else "")
-        self.route = Route(self.context.dialer, self.endpoint)
+        self.endpoint = self.endpoint._replace(
+            local_socket=identity.local_socket if self.is_direct else "",
+            data_address=alongside(self.link.address, self._data_address),
+            data_key=identity.data_key,
+        )
+        self.route = Route(self.context.dialer, self.endpoint, wake=self.wake)
         if (profile := self.context.profile) is not None:
             profile.include(self)
+
+    def _data_address(self, address: str) -> str:
+        host, port = split_address(address)
+        is_direct = port == self.identity.port and self.identity.data_port
+        return join_address(host, self.identity.data_port) if is_direct else ""
 
     def set_up(self, up: bool) -> None:
         self.up, self.room = up, MAX_QUEUED if up else 0

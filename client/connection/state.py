@@ -7,7 +7,7 @@ import itertools
 import logging
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from farhand.client.values.place import Place
 from farhand.cluster.specs.description import Description
 from farhand.cluster.specs.device import Device, parse_task, task_name
 from farhand.cluster.transport.channels import Dialer
+from farhand.cluster.transport.fault_proxy import alongside
 from farhand.protos import errors
 from farhand.protos.instructions import Query
 from farhand.protos.worker_pb2 import Peer, PeerList
@@ -164,7 +165,9 @@ class ContextState:
         if (detour := self.detours.get(session.link.address)) is not None:
             for peer in peers.peers:
                 if not peer.gone and peer.serial != session.serial:
+                    beside = defaultdict(str, {peer.address: peer.data_address})
                     peer.address, peer.local_socket = detour(peer.address), ""
+                    peer.data_address = peer.data_address and alongside(peer.address, beside.__getitem__)
 
     def retired(self, session: Session) -> None:
         with self._lock:
@@ -298,6 +301,8 @@ def _peer(session: Session, down: bool) -> Peer:
         gone=session.gone,
         local_socket=session.endpoint.local_socket,
         broken=session.broken,
+        data_address=session.endpoint.data_address,
+        data_key=session.endpoint.data_key,
     )
 
 

@@ -39,6 +39,7 @@ class Credentials:
     certificate: bytes = field(repr=False)
     key: bytes = field(repr=False)
     authority: bytes = field(repr=False)
+    contexts: tuple[ssl.SSLContext, ssl.SSLContext] = field(repr=False, compare=False)  # A caller's and a worker's.
 
     @classmethod
     def resolve(cls, path: CredentialsPath | None) -> Credentials | None:
@@ -62,10 +63,10 @@ class Credentials:
             )
         certificate, authority = certificates
         try:
-            _shake_hands(path, authority)
+            contexts = _shake_hands(path, authority)
         except OSError as error:
             raise UnauthenticatedError(f"the credentials file {name} {_fault(error)}") from None
-        return cls(path, certificate, keys[0], authority)
+        return cls(path, certificate, keys[0], authority, contexts)
 
     def has_expired(self) -> bool:
         try:
@@ -102,18 +103,22 @@ def _read(name: str, path: str) -> bytes:
         raise UnauthenticatedError(str(error)) from None
 
 
-def _shake_hands(path: str, authority: bytes) -> None:
+def _shake_hands(path: str, authority: bytes) -> tuple[ssl.SSLContext, ssl.SSLContext]:
     """Runs a handshake in memory, which checks the key, the signature, the name and the dates."""
     client, server = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     for context in (client, server):
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_verify_locations(cadata=authority.decode())
         context.load_cert_chain(path, password="")  # With none given, OpenSSL may ask for one on the terminal.
+    client.options |= ssl.OP_NO_RENEGOTIATION
+    server.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
+    server.num_tickets = 0
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(down, up, server_hostname=MEMBER_NAME), server.wrap_bio(up, down, server_side=True)
     for end in ends * 3:  # No version of TLS needs more turns.
         with contextlib.suppress(ssl.SSLWantReadError):
             end.do_handshake()
+    return client, server
 
 
 def _fault(error: OSError) -> str:

@@ -84,6 +84,11 @@ class Dialer:
         return self._after_ping * 20 / 70
 
     @property
+    def silence(self) -> float:
+        """How long a data port may say nothing before gRPC is asked. A new channel then awaits no ping."""
+        return min(1.0, self.failure_timeout / 10)
+
+    @property
     def _connect_timeout(self) -> float:
         return self._after_ping * 25 / 70
 

@@ -15,7 +15,7 @@ from typing import Self
 
 _READ_BYTES = 1 << 18
 _READS_IN_FLIGHT = 64
-_leads_to: dict[str, tuple[str, int]] = {}  # For each address at which a proxy of this process listens.
+_leads_to: dict[str, tuple[FaultProxy, tuple[str, int]]] = {}  # By the address that a proxy here listens at.
 
 
 class FaultProxy:
@@ -31,7 +31,7 @@ class FaultProxy:
         from farhand.cluster.specs.address import split_address
 
         self._target = split_address(address)
-        self._listeners = {self._target: _listen(self._target)}  # By where each leads. All but the first are detours.
+        self._listeners = {self._target: _listen(self, self._target)}  # By where each leads. Later ones are detours.
         self.address = _address_of(self._listeners[self._target])
         self._relays: set[asyncio.Task[None]] = set()
         self._flowing, self._closing = asyncio.Event(), asyncio.Event()
@@ -186,7 +186,7 @@ def detour(proxy: FaultProxy, address: str) -> str:
 
     def listen() -> None:
         if target not in proxy._listeners:
-            proxy._listeners[target] = _listen(target)
+            proxy._listeners[target] = _listen(proxy, target)
             proxy._loop.add_reader(proxy._listeners[target], proxy._accept)
         found.append(_address_of(proxy._listeners[target]))
 
@@ -200,13 +200,26 @@ def ways_to(address: str) -> list[str]:
     from farhand.cluster.specs.address import split_address
 
     target = split_address(address)
-    return [address, *(way for near, far in _leads_to.copy().items() if far == target for way in ways_to(near))]
+    return [address, *(way for near, (_, far) in _leads_to.copy().items() if far == target for way in ways_to(near))]
 
 
-def _listen(target: tuple[str, int]) -> socket.socket:
+def alongside(address: str, last_leg: Callable[[str], str]) -> str:
+    """An address behind the same proxies of this process as `address`, or "" if `last_leg` gives none.
+
+    `last_leg` is asked what lies beside `address`, and then beside each address that it leads to.
+    """
+    from farhand.cluster.specs.address import join_address
+
+    if (beside := last_leg(address)) or (found := _leads_to.get(address)) is None:
+        return beside
+    beside = alongside(join_address(*found[1]), last_leg)
+    return beside and detour(found[0], beside)
+
+
+def _listen(proxy: FaultProxy, target: tuple[str, int]) -> socket.socket:
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setblocking(False)
-    _leads_to[_address_of(listener)] = target
+    _leads_to[_address_of(listener)] = proxy, target
     return listener
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from farhand.protos.errors import Error
 from farhand.protos.instructions import Map, Upload
 
 # As metrics name them.
-GRPC, SHARED_MEMORY = NAMES = "grpc", "shared_memory"
+GRPC, SHARED_MEMORY, TCP = NAMES = "grpc", "shared_memory", "tcp"
 
 
 class RouteUnavailableError(Exception):
@@ -25,6 +26,8 @@ class Endpoint(NamedTuple):
     address: str
     session: bytes
     local_socket: str = ""
+    data_address: str = ""
+    data_key: bytes = b""
 
 
 class Delivery(NamedTuple):
@@ -33,6 +36,7 @@ class Delivery(NamedTuple):
     items: list[encoding.Item]
     transport: str = GRPC
     by_grpc: int = 0  # Bytes that another transport left to gRPC.
+    by_tcp: int = 0  # And to the data port.
 
 
 class Transport(Protocol):
@@ -49,8 +53,11 @@ class Transport(Protocol):
     def push(self, sender: int, pin: int, body: bytes) -> None:
         """Hands over a small bundle, which may get lost. For a worker's event loop, so it never blocks."""
 
-    def pull(self, pin: int, allocate: encoding.Allocator, *, writable: bool) -> Delivery:
-        """Waits for a bundle, and goes on where it stopped if a connection breaks. For one thread at a time."""
+    def pull(self, pin: int, allocate: encoding.Allocator, *, writable: bool, following: Sequence[int]) -> Delivery:
+        """Waits for a bundle, and goes on where it stopped if a connection breaks. For one thread at a time.
+
+        It may ask ahead for the `following` pins. Whoever does not then pull those, in that order, must `close`.
+        """
 
     def interrupt(self, error: Error | None) -> None:
         """Makes pulls raise `error`, until it is called with None. For any thread."""

@@ -28,6 +28,27 @@ def look_up(address: str) -> Future[str | None]:
     return answer
 
 
+def numbers_soon(host: str) -> Future[list[str]]:
+    """`numbers_of`, or none. Nobody has to wait for the answer."""
+    answer: Future[list[str]] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def find() -> None:
+        try:
+            answer.set_result(numbers_of(host))
+        except OSError:
+            answer.set_result([])
+
+    if _is_number(host) or canonical_host(host) == "localhost":
+        find()
+    else:
+        try:
+            threading.Thread(target=find, name="farhand-lookup", daemon=True).start()
+        except RuntimeError:
+            answer.set_result([])
+    return answer
+
+
 def numbers_of(host: str) -> list[str]:
     """Every IP address at which a client may look for `host`, or else OSError."""
     if _is_number(host):

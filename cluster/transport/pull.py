@@ -1,4 +1,4 @@
-"""The gRPC call with which a client or a worker waits for a bundle, whichever transport then carries its bytes."""
+"""The gRPC call with which a client or a worker waits for a bundle, and which can also carry its bytes."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any
 import grpc
 
 from farhand.cluster.transport.channels import SERVICE, Dialer, Patience, is_bug
-from farhand.cluster.transport.interface import Delivery, Endpoint
+from farhand.cluster.transport.download import Download
+from farhand.cluster.transport.interface import Endpoint
 from farhand.cluster.transport.partitions import PARTITIONS
-from farhand.protos import wire
+from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, StaleHandleError
 from farhand.protos.worker_pb2 import Chunk, PullRequest
 
@@ -33,22 +34,22 @@ class PullCall:
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._interruption: Error | None = None
 
-    def run(self, request: Callable[[], PullRequest], read: Callable[[Iterator[memoryview]], Delivery]) -> Delivery:
-        """Waits for as long as the sender takes. After a break it makes a new `request`, and calls `read` again.
-
-        `read` raises StopIteration if the sender ends the call early.
-        """
+    def fill(self, download: Download, *, wait_only: bool = False) -> None:
+        """Waits for as long as the sender takes, and goes on after a break. With `wait_only` it takes no bytes."""
         with PARTITIONS.watching(self._endpoint.address, self._redial):
-            return self._run(request, read)
+            self._fill(download, wait_only)
 
-    def _run(self, request: Callable[[], PullRequest], read: Callable[[Iterator[memoryview]], Delivery]) -> Delivery:
+    def _fill(self, download: Download, wait_only: bool) -> None:
         patience, (task, address, *_) = Patience(self._dialer.pull_grace), self._endpoint
         while True:
             try:
-                messages = self._start(request())
+                request = download.request()
+                request.wait_only = wait_only
+                messages = self._start(request)
                 next(messages)
                 patience.reached()
-                return read(self._bodies(messages))
+                head = wire.split(next(messages), Chunk)[0]
+                return None if wait_only else self._read(download.begin(head), messages)
             except StopIteration:
                 lost = "no longer holds the value: it has restarted or the lease has ended"
                 raise StaleHandleError(f"{task} ({address}) {lost}", task=task) from None
@@ -66,11 +67,13 @@ class PullCall:
             with contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=0 if self._interruption else patience.pause)
 
-    def _bodies(self, messages: Iterator[bytes]) -> Iterator[memoryview]:
-        for index, message in enumerate(messages):
-            yield wire.split(message, Chunk)[0]
-            if index == 1:  # The manifest has come, and the first chunk or the offsets.
-                self._midway()
+    def _read(self, assembly: encoding.Assembly, messages: Iterator[bytes]) -> None:
+        for message in messages:
+            assembly.add(wire.split(message, Chunk)[0])
+            self._midway()
+        if not assembly.complete:
+            raise StopIteration
+        self._midway()
 
     def _redial(self) -> None:
         """Drops the call, which does not count as a break."""

@@ -14,7 +14,7 @@ from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import wire
 from farhand.protos.worker_pb2 import Bundle
 
-_MAX_BYTES = 16 * wire.MIB
+MAX_BYTES = 16 * wire.MIB
 _REDIAL_PAUSE = 0.05
 
 
@@ -29,7 +29,7 @@ class PushStream:
         self._task: asyncio.Task[None] | None = None
 
     def add(self, sender: int, pin: int, body: bytes) -> None:
-        if self._bytes < _MAX_BYTES:
+        if self._bytes < MAX_BYTES:
             self._waiting.append(wire.frame(body, Bundle(session=self._session, pin=pin, source=sender)))
             self._bytes += len(self._waiting[-1])
             self._task = self._task or asyncio.get_running_loop().create_task(self._run())

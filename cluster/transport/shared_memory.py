@@ -6,20 +6,20 @@ Large arrays pass as descriptors of sealed memory, and small bundles over a stan
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from farhand.cluster.transport import segments
-from farhand.cluster.transport.chunks import Download
+from farhand.cluster.transport.download import Download
 from farhand.cluster.transport.interface import SHARED_MEMORY, Delivery, Endpoint, RouteUnavailableError
 from farhand.cluster.transport.local_socket import MAX_PUSH_BYTES, PUSHED, LocalSocket
-from farhand.cluster.transport.pull import PullCall
+from farhand.cluster.transport.partitions import PARTITIONS
+from farhand.cluster.transport.tcp_pulls import TcpPulls
 from farhand.protos import encoding, forms
 from farhand.protos.errors import Error
 from farhand.protos.instructions import Map
-from farhand.protos.worker_pb2 import PullRequest
 
 
 class SharedMemoryTransport:
@@ -27,10 +27,10 @@ class SharedMemoryTransport:
 
     name = SHARED_MEMORY
 
-    def __init__(self, endpoint: Endpoint, call: PullCall) -> None:
-        self._socket, self._call = LocalSocket(endpoint.local_socket, endpoint.session), call
+    def __init__(self, endpoint: Endpoint, pulls: TcpPulls) -> None:
+        self._socket, self._pulls = LocalSocket(endpoint.local_socket, endpoint.session), pulls
         self._push_socket: socket.socket | None = None
-        self._has_pushed = False
+        self._address, self._has_pushed = endpoint.address, False
 
     def stage(self, array: NDArray[Any]) -> NDArray[Any]:
         self._check_worthwhile(array)
@@ -63,34 +63,26 @@ class SharedMemoryTransport:
                 self.close()
         raise RouteUnavailableError
 
-    def pull(self, pin: int, allocate: encoding.Allocator, *, writable: bool) -> Delivery:
-        """The sender gives an offset for each array that it shares, and sends the others in chunks."""
+    def pull(self, pin: int, allocate: encoding.Allocator, *, writable: bool, following: Sequence[int]) -> Delivery:
         if not self._socket.near:
             raise RouteUnavailableError
-        download, first_offsets = Download(allocate), []
-
-        def read(messages: Iterator[memoryview]) -> Delivery:
-            described, offsets = encoding.unpack(next(messages)), encoding.unpack(next(messages))
-            first_offsets.append(offsets)
-            if offsets != first_offsets[0]:
-                raise RouteUnavailableError  # The chunks that were counted are no longer the first.
-            pairs = list(zip(described, offsets, strict=True))
-            unshared = download.finish([item for item, at in pairs if at is None], messages)
-            count, copied = len(offsets) - len(unshared), iter(unshared)
-            try:
-                mapped = iter(self._socket.take(pin, count, writable=writable) if count else ())
-                items = [
-                    next(copied) if at is None else next(mapped).array(*encoding.checked(*item[:2]), at, item[2])
-                    for item, at in pairs
-                ]
-            except OSError:
-                raise RouteUnavailableError from None
-            return Delivery(items, SHARED_MEMORY, encoding.nbytes(unshared))
-
-        return self._call.run(lambda: PullRequest(pin=pin, skip=download.received, shared=True), read)
+        self._pulls.fill(download := Download(pin, allocate, shared=True), following)
+        unshared = download.delivery()
+        count, copied = len(download.offsets) - len(unshared.items), iter(unshared.items)
+        try:
+            mapped = iter(self._socket.take(pin, count, writable=writable) if count else ())
+            items = [
+                next(copied) if at is None else next(mapped).array(*encoding.checked(*item[:2]), at, item[2])
+                for item, at in zip(download.described, download.offsets, strict=True)
+            ]
+        except OSError:
+            raise RouteUnavailableError from None
+        if self._address in PARTITIONS.silenced:  # The local socket knows nothing of one that began meanwhile.
+            raise RouteUnavailableError
+        return unshared._replace(items=items, transport=SHARED_MEMORY)
 
     def interrupt(self, error: Error | None) -> None:
-        self._call.interrupt(error)
+        self._pulls.interrupt(error)
 
     def close(self) -> None:
         push_socket, self._push_socket = self._push_socket, None

@@ -23,13 +23,13 @@ x-worker: &worker
 services:
   ps-0:
     <<: *worker
-    command: farhand worker --cluster /etc/farhand/cluster.toml --job ps --task 0 --memory-limit 1.5GiB
+    command: farhand worker --cluster /etc/farhand/cluster.toml --job ps --task 0 --data-port 7001 --memory-limit 1.5GiB
   worker-0:
     <<: *worker
-    command: farhand worker --cluster /etc/farhand/cluster.toml --job worker --task 0 --memory-limit 1.5GiB
+    command: farhand worker --cluster /etc/farhand/cluster.toml --job worker --task 0 --data-port 7001 --memory-limit 1.5GiB
   worker-1:
     <<: *worker
-    command: farhand worker --cluster /etc/farhand/cluster.toml --job worker --task 1 --memory-limit 1.5GiB
+    command: farhand worker --cluster /etc/farhand/cluster.toml --job worker --task 1 --data-port 7001 --memory-limit 1.5GiB
   client:
     <<: *member
     command: python /opt/farhand/check.py /etc/farhand/cluster.toml

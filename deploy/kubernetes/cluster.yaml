@@ -22,3 +22,5 @@ spec:
   ports:
     - name: grpc
       port: 7000
+    - name: data
+      port: 7001

@@ -31,6 +31,7 @@ spec:
             - --task=$(POD_INDEX)
             # In DNS, the pod's name may still lead to the address that it had before.
             - --bind=$(POD_IP)
+            - --data-port=7001
             - --credentials=/etc/farhand/credentials/cluster.pem
             - --threads=2
             # Below the container's limit, so that too large a tensor is an error and not the end of the pod.
@@ -44,6 +45,7 @@ spec:
                 fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: grpc, containerPort: 7000}
+            - {name: data, containerPort: 7001}
           # Kubernetes' gRPC probe cannot show a certificate, which every call needs.
           startupProbe: {tcpSocket: {port: grpc}, periodSeconds: 2, failureThreshold: 60}
           readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 10}

@@ -29,7 +29,7 @@ from gated_worker import keep_the_gil
 from support import MM, TASK_0, TASK_1, M, wait_until
 
 SURVIVOR, VICTIM = TASK_0, TASK_1
-LARGE = ramp(24 * MIB)
+LARGE = ramp(64 * MIB)  # More than a proxy and its sockets can hold, or it would outlive its sender.
 
 
 @pytest.fixture

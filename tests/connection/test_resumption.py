@@ -10,10 +10,18 @@ import farhand as fh
 from farhand.cluster.transport.channels import Dialer
 from farhand.errors import StaleHandleError, UnavailableError
 
-from faults import FAILURE_TIMEOUT, MIB, Background, Gate, Valve, connect, ramp, within
+from faults import FAILURE_TIMEOUT, MIB, Background, Gate, Valve, connect, gated_cluster, ramp, within
 from support import MM, TASK_0, TASK_1, M, wait_until
 
 LARGE = ramp(48 * MIB)
+
+
+@pytest.fixture(scope="module", params=["1", "0"], ids=["data port", "grpc"])
+def workers(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FARHAND_DIRECT_TCP", request.param)
+        with gated_cluster(2) as cluster:
+            yield cluster
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import farhand as fh
 from farhand.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 
-from faults import FAILURE_TIMEOUT, MIB, ramp
+from faults import FAILURE_TIMEOUT, MIB, choose_transport, ramp
 from support import TASK_0, TASK_1, wait_until
 
 PATIENCE = 60
@@ -126,10 +126,10 @@ def test_a_paused_task_takes_a_fault_as_it_resumes(pair, ctx):
     assert failures([x + 1, x + 2]) == [0]
 
 
-@pytest.fixture(scope="module", params=["1", "0"], ids=["shared memory", "grpc"])
+@pytest.fixture(scope="module", params=["shared memory", "data port", "grpc"])
 def routed(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FARHAND_SHARED_MEMORY", request.param)
+        choose_transport(patch, request.param)
         with fh.LocalCluster({"worker": 2}) as cluster:
             yield cluster
 
@@ -162,9 +162,9 @@ def test_a_pause_and_an_error_land_in_every_kind_of_transfer(routed, way, nbytes
         assert TRANSFERS[way](nbytes).numpy().sum() == ramp(nbytes).sum()
 
 
-@pytest.mark.parametrize("shared_memory", ["1", "0"])
-def test_a_value_whose_sender_is_killed_in_mid_transfer_never_arrives(monkeypatch, shared_memory):
-    monkeypatch.setenv("FARHAND_SHARED_MEMORY", shared_memory)
+@pytest.mark.parametrize("transport", ["shared memory", "data port", "grpc"])
+def test_a_value_whose_sender_is_killed_in_mid_transfer_never_arrives(monkeypatch, transport):
+    choose_transport(monkeypatch, transport)
     with fh.LocalCluster({"worker": 2}) as cluster, fh.connect(cluster, failure_timeout=FAILURE_TIMEOUT):
         for way in ("fetch", "send"):
             injection = cluster.inject(TASK_0, "kill", during="transfer")

@@ -5,17 +5,17 @@ import pytest
 import farhand as fh
 from farhand.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
 
-from faults import FAILURE_TIMEOUT, MIB, ramp
+from faults import FAILURE_TIMEOUT, MIB, choose_transport, ramp
 from support import CLIENT, TASK_0, TASK_1, TASK_2, run_python
 
 
-@pytest.fixture(scope="module", params=["shared memory", "grpc", "tls"])
+@pytest.fixture(scope="module", params=["shared memory", "data port", "grpc", "tls"])
 def trio(request, tmp_path_factory):
     credentials = tmp_path_factory.mktemp("keys") / "cluster.pem" if request.param == "tls" else None
     if credentials:
         run_python("-m", "farhand", "keygen", credentials, check=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FARHAND_SHARED_MEMORY", str(int(request.param == "shared memory")))
+        choose_transport(patch, request.param)
         with fh.LocalCluster({"worker": 3}, credentials=credentials) as cluster:
             yield cluster
 

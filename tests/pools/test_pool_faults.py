@@ -85,7 +85,7 @@ def test_letters_survive_broken_connections_and_a_cut_off_peer_is_an_error(worke
         state_of(ctx).detours[workers.address(TASK_0)] = lambda address: detours.get(address, address)
         state_of(ctx).detours[workers.address(TASK_1)] = lambda address: address  # So that it shares no memory.
         state_of(ctx).publish()
-        array = np.random.default_rng(0).random((500, 500))
+        array = np.random.default_rng(0).random((800, 800))  # Its letters are too large to push.
         x = fh.asarray(array, device=ctx.pool(tolerate=0))
         for _ in range(10):
             x = fh.resplit(x.T, 0) + 0 * x.max()

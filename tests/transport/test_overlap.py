@@ -31,14 +31,14 @@ class Stalled:
 
     def __init__(self, monkeypatch):
         self.reached, self.flow = threading.Event(), threading.Event()
-        plain = encoding.Assembly.add
+        plain = encoding.Assembly.room
 
-        def add(assembly, chunk):
+        def room(*arguments):
             self.reached.set()
             assert self.flow.wait(60)
-            plain(assembly, chunk)
+            return plain(*arguments)
 
-        monkeypatch.setattr(encoding.Assembly, "add", add)
+        monkeypatch.setattr(encoding.Assembly, "room", room)
 
     def start(self, kind, nbytes=SIZE):
         source = ramp(nbytes) if kind == "upload" else fh.arange(nbytes // 8, device=TASK_1)

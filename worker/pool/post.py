@@ -12,6 +12,8 @@ from farhand.protos.pools import BROKEN
 from farhand.worker.transfers.mail import ABORT, FORGOTTEN, VOTE, Address, Mail
 
 _MAX_UNCONFIRMED = 1024
+# A letter that is pushed saves three trips over the link, but both ends hold a copy that no memory limit counts.
+_PUSHED_BYTES, _ALL_PUSHED_BYTES = wire.MIB - 1, 16 * wire.MIB
 
 
 class TeamPost:
@@ -22,6 +24,7 @@ class TeamPost:
         self._others = [(rank + offset) % len(serials) for offset in range(1, len(serials))]
         self._rounds: Counter[int] = Counter()  # In this op, by peer.
         self._unconfirmed: dict[int, list[int]] = {other: [] for other in self._others}
+        self._limit = max(wire.INLINE_BYTES, min(_PUSHED_BYTES, _ALL_PUSHED_BYTES // len(serials)))
         self._has_failed = False
         self.missed: int | None = None  # Once a letter has failed to come: its sender's serial, if this task can tell.
 
@@ -31,13 +34,14 @@ class TeamPost:
         ranks = sorted(letters, key=lambda rank: (rank - self._rank) % len(self._serials))
         large = {rank for rank in ranks if self._write(rank, self._rounds[rank], letters[rank])}
         received = {}
-        for rank in ranks:
-            received[rank] = items = self._read(rank, self._rounds[rank])
-            self._rounds[rank] = (self._rounds[rank] + 1) % VOTE
-            if items and type(items[0]) is Failure:
-                raise FailedInputError(items[0])
-            if encoding.nbytes(items) > wire.INLINE_BYTES:
-                large.add(rank)
+        with self._mail.expecting({self._serials[x]: self._address(self._rounds[x], self._rank) for x in ranks}):
+            for rank in ranks:
+                received[rank] = items = self._read(rank, self._rounds[rank])
+                self._rounds[rank] = (self._rounds[rank] + 1) % VOTE
+                if items and type(items[0]) is Failure:
+                    raise FailedInputError(items[0])
+                if encoding.nbytes(items) > self._limit:
+                    large.add(rank)
         if large:
             self.exchange(dict.fromkeys(large, ()))  # Receipts, after which the arrays are free again.
         return received
@@ -51,7 +55,7 @@ class TeamPost:
                 pins = self._unconfirmed[rank]
                 while pins and Address.of(pins[-1]).step == self._mail.step(self._team):
                     self._mail.discard([pins.pop()])  # Whoever pulls one gets the failure.
-                self._mail.write(self._address(ABORT, rank), self._serials[rank], [failure], keep=False)
+                self._mail.write(self._address(ABORT, rank), self._serials[rank], [failure], self._limit, keep=False)
 
     def vote(self, failure: Failure | None) -> Failure | None:
         """Every member's verdict on the op, which is the failure of the lowest rank. If this raises, it is unknown."""
@@ -77,7 +81,7 @@ class TeamPost:
         pins.append(address.pin)
         if len(pins) > _MAX_UNCONFIRMED:  # Votes, to a peer that has long been out of reach.
             self._mail.discard([pins.pop(0)])
-        return self._mail.write(address, self._serials[rank], items)
+        return self._mail.write(address, self._serials[rank], items, self._limit)
 
     def _read(self, rank: int, number: int) -> list[Any]:
         sender = self._serials[rank]

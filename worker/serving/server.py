@@ -20,6 +20,7 @@ from farhand.cluster.specs.address import checked_port, is_loopback, join_addres
 from farhand.cluster.specs.description import Description, describe
 from farhand.cluster.specs.sizes import parse_size
 from farhand.cluster.specs.spec import located
+from farhand.cluster.transport import data_port as direct
 from farhand.cluster.transport.channels import SERVER_OPTIONS
 from farhand.cluster.transport.names import numbers_of
 from farhand.ops.devices import ACCELERATORS, CPU
@@ -65,7 +66,8 @@ class Server:
     clients use `fh.call`, and `plugins` are loaded into this process. `data_dirs` are the folders that
     `fh.load`, `fh.save` and `fh.glob` may use. `threads` sizes the BLAS pool and `cpus` (`[0, 1]` or `"0-3,8"`) sets
     the CPU affinity, both for this whole process, until `stop`. `metrics_port` serves Prometheus metrics on the same
-    host, over plain HTTP and with no token; 0 picks a free port.
+    host, over plain HTTP and with no token; 0 picks a free port. `data_port` fixes the second port on that
+    host, over which arrays travel, so that a firewall can name it. By default it is any free one.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Server:
         threads: int | None = None,
         cpus: Iterable[int] | str | None = None,
         metrics_port: int | None = None,
+        data_port: int = 0,
     ) -> None:
         description = server_def if isinstance(server_def, Description) else describe(server_def)
         name = description.own_task
@@ -108,6 +111,9 @@ class Server:
         self._allow_code = allow_code
         with located("metrics_port"):
             self._metrics_port = None if metrics_port is None else checked_port(metrics_port)
+        with located("data_port"):
+            self._data_port = checked_port(data_port)
+        self._task_ports = {split_address(address)[1] for address in description.tasks.values()}
         self._folders = Folders([data_dirs] if isinstance(data_dirs, str | os.PathLike) else data_dirs)
         self._limits = Limits(threads, cpus)
         for plugin in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
@@ -250,6 +256,17 @@ class Server:
             await _shut_down(server, service)
             raise self._taken() from None
         identity.port = self._port
+        try:
+            if direct.enabled():
+                spared = {*self._task_ports, self._metrics_port or 0}
+                identity.data_port = service.data_listener.listen(hosts, self._data_port, spared)
+                identity.data_key = service.data_listener.key
+        except OSError as error:
+            await server.start()
+            await _shut_down(server, service)
+            kind = errors.AlreadyExistsError if error.errno == errno.EADDRINUSE else errors.InvalidArgumentError
+            problem = f"cannot listen on {join_address(self._host, self._data_port)}: {os.strerror(error.errno or 0)}"
+            raise kind(f"{problem}. Choose another --data-port", task=self._name) from None
         await server.start()
         exporter = None
         if self._metrics_port is not None:

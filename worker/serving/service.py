@@ -20,6 +20,7 @@ from farhand.protos import wire
 from farhand.protos.errors import Error, InternalError
 from farhand.protos.worker_pb2 import Bundle, Command, Identity, Open, PullRequest, Report, Welcome
 from farhand.worker.monitoring.counters import Counters, Figures
+from farhand.worker.serving.data_listener import DataListener
 from farhand.worker.serving.local_listener import LocalListener
 from farhand.worker.serving.stream import SessionStream
 from farhand.worker.sessions import leases
@@ -61,6 +62,7 @@ class Service:
     def __init__(self, task: Task, identity: Identity, access: Access) -> None:
         self._task, self.identity, self._access = task, identity, access
         self._listener = LocalListener(lambda key: self._sessions.get(key))
+        self.data_listener = DataListener(access, lambda key: self._sessions.get(key))
         identity.local_socket = self._listener.name
         self._leases = leases.Leases()
         self._lock = threading.Lock()  # Other threads read the two fields below for `figures`.
@@ -87,6 +89,7 @@ class Service:
     def close(self) -> list[threading.Thread]:
         """Ends every session, and returns the threads that may still be running an op."""
         self._listener.close()
+        self.data_listener.close()
         for key in list(self._sessions):
             self._end(key)
         self._task.workers.close()
@@ -192,7 +195,11 @@ class Service:
         session = self._sessions.get(request.session)
         if session is None or (items := await session.offer(request.pin)) is None:
             return
-        await offers.serve(items, request, self._task, context.write)
+
+        async def send(body: bytes | memoryview) -> None:
+            await context.write(wire.frame(body))
+
+        await offers.serve(items, request, self._task, send, send)
 
     def _expire(self, now: float) -> None:
         for key in self._leases.expire(now):
@@ -206,6 +213,7 @@ class Service:
                 return
             self._past.add(session.counters)
         session.close()
+        self.data_listener.hang_up_on(key)
         _log.info("%s: a context has ended", self._task.name)
         self._ending = [*(thread for thread in self._ending if thread.is_alive()), session.runner.thread]
 

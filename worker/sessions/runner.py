@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from farhand.cluster.transport.channels import Dialer
-from farhand.cluster.transport.interface import Delivery
+from farhand.cluster.transport.interface import TCP, Delivery
 from farhand.ops.devices import ACCELERATORS, Resident, on_host
 from farhand.ops.strides import strides_of
 from farhand.protos import encoding, forms, wire
@@ -278,7 +278,7 @@ class Runner:
     def _arrive(self, outputs: Sequence[int], delivery: Delivery) -> None:
         if self._task.faults.armed:
             self._task.faults.during("transfer")
-        items, transport, by_grpc = delivery
+        items, transport, by_grpc, by_tcp = delivery
         nbytes, memory = encoding.nbytes(items), self._task.memory
         if SPARE.spent and nbytes:
             SPARE.admit(nbytes)
@@ -287,7 +287,9 @@ class Runner:
         for handle, item in zip(outputs, items, strict=True):
             self.store.put(handle, item)
         self.counters.bytes_received += nbytes
-        self.counters.received_by[transport] += nbytes - by_grpc
+        self.counters.received_by[transport] += nbytes - by_grpc - by_tcp
+        if by_tcp:
+            self.counters.received_by[TCP] += by_tcp
 
     def _take_upload(self, upload: Put | Map, delivery: Delivery) -> None:
         try:

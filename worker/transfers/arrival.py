@@ -24,6 +24,7 @@ class Arrival:
         self.is_due = False  # The program has reached its point.
         self.decided = threading.Event()  # It is due, or has ended before that.
         self.room: Any = None  # Holds its place under a memory limit, until it lands.
+        self.following: Sequence[int] = ()  # The numbers of the next few in its lane, when its turn came.
 
     @property
     def lane(self) -> tuple[int, bool]:

@@ -9,6 +9,7 @@ A small copy is not announced. It becomes a transfer at its point, if its push h
 
 from __future__ import annotations
 
+import itertools
 import queue
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from farhand.cluster.transport.interface import Delivery
+from farhand.cluster.transport.tcp_pulls import MAX_AHEAD
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Error, ResourceExhaustedError, bug
 from farhand.protos.instructions import Pull, Receive, Upload
@@ -26,9 +28,9 @@ from farhand.worker.storage.memory import Memory
 from farhand.worker.storage.spare import SPARE
 from farhand.worker.threads.limits import show_name
 from farhand.worker.transfers.arrival import CLIENT, LATE, Arrival
-from farhand.worker.transfers.chunks import Uploads
 from farhand.worker.transfers.inbox import Inbox
 from farhand.worker.transfers.pulls import Pulls
+from farhand.worker.transfers.uploads import Uploads
 
 # What starts ahead of its point takes memory that the ops before it may not have freed yet.
 MAX_AHEAD_BYTES = 512 * wire.MIB
@@ -46,7 +48,13 @@ class _Copy(Arrival):
         while True:
             try:
                 return self._pulls.pull(
-                    self.sender, self.number, self._known_failures, allocate, self.ended.is_set, self.decided.is_set
+                    self.sender,
+                    self.number,
+                    self._known_failures,
+                    allocate,
+                    self.ended.is_set,
+                    self.decided.is_set,
+                    self.following,
                 )
             except (Error, MemoryError):
                 if self.decided.is_set():
@@ -77,12 +85,13 @@ class Arrivals:
         self._announced: deque[Arrival] = deque()  # Before their point.
         self._unstarted: deque[Arrival] = deque()
         self._lanes: dict[tuple[int, bool], queue.SimpleQueue[Arrival | None]] = {}
+        self._queued: dict[tuple[int, bool], deque[int]] = {}  # The numbers of what is in each lane.
         self._served: set[tuple[int, bool]] = set()  # The lanes that have a thread.
         self._threads: list[threading.Thread] = []
         self._stopped = False
         self.due: dict[Arrival, None] = {}  # After their point and not landed, oldest first.
         self.news = False  # One of those may have ended.
-        self.uploads = Uploads(stirred)
+        self.uploads = Uploads(stirred, pulls.faults.stop_transfer)
 
     def announce(self, batch: int, code: int, item: Any) -> None:
         if len(self._announced) > 2 * wire.WINDOW_BATCHES:
@@ -158,7 +167,7 @@ class Arrivals:
         for thread in self._threads:
             thread.join()
         with self._lock:
-            for held in (self.due, self._announced, self._unstarted, self._lanes):
+            for held in (self.due, self._announced, self._unstarted, self._lanes, self._queued):
                 held.clear()
 
     def _reserve(self, nbytes: int) -> Any:
@@ -197,6 +206,7 @@ class Arrivals:
 
     def _start(self, arrival: Arrival) -> None:
         self._lanes.setdefault(arrival.lane, queue.SimpleQueue()).put(arrival)
+        self._queued.setdefault(arrival.lane, deque()).append(arrival.number)
         if arrival.lane not in self._served:
             try:
                 SPARE.cover(self._open_lane, arrival.lane)
@@ -225,11 +235,15 @@ class Arrivals:
             except queue.Empty:
                 with self._lock:
                     if waiting.empty():
-                        del self._lanes[lane]
+                        del self._lanes[lane], self._queued[lane]
                         self._served.remove(lane)
                         return
 
     def _move(self, arrival: Arrival) -> None:
+        with self._lock:
+            (queued := self._queued[arrival.lane]).popleft()
+            if arrival.batch != LATE:  # A late copy is mostly brought by its push after all.
+                arrival.following = list(itertools.islice(queued, MAX_AHEAD))
         try:
             outcome: Any = arrival.bring(self._memory.allocate if arrival.room is None else np.empty)
         except (Error, MemoryError) as error:

@@ -1,7 +1,8 @@
 """Letters between the members of a pool, within one op.
 
 Letters go in pairs: whoever writes to a peer also waits for that peer's. A push is only the quick way. A letter that is
-large, late or lost is pulled, so its writer keeps it until the peer's next one shows that it has arrived.
+large, late or lost is pulled, so its writer keeps it until the peer's next one shows that it has arrived. Of a large
+one only a notice is pushed, and the large letters of one exchange are pulled side by side.
 
 A member whose op fails tells all the others, who then fail alike instead of waiting. Every member has the same ops in
 the same order, and none waits for a later op than its own, so no wait can form a cycle.
@@ -10,21 +11,23 @@ the same order, and none waits for a later op than its own, so no wait can form 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import queue
 import threading
 import time
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from farhand.cluster.transport.interface import Delivery
+from farhand.cluster.transport.interface import TCP, Delivery
 from farhand.protos import encoding, wire
 from farhand.protos.encoding import Item
 from farhand.protos.errors import Failure, UnavailableError
 from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import Executor, cancelled
+from farhand.worker.transfers.errands import MAX_AT_ONCE, Errand
 from farhand.worker.transfers.pulls import Pulls
 
 FIRST_PIN = 1 << 63  # The client's own numbers stay below this.
@@ -75,6 +78,10 @@ class Mail:
         self._waiting = False
         self._cut_off: dict[tuple[int, int], tuple[int, str]] = {}  # By team and sender: the op's `epoch`, and why.
         self._ended: set[int] = set()  # Teams.
+        self._expected: dict[int, Address] = {}  # In this exchange, by sender, until somebody pulls them.
+        self._errands: dict[int, Errand] = {}  # By sender.
+        self._notices: deque[int] = deque()  # The senders of those that came since the exchange last looked.
+        self._is_abandoned = False
         self.epoch = 0  # The running op's.
         self.is_for_recovery = False  # Whether its bytes are counted as that.
 
@@ -84,6 +91,8 @@ class Mail:
             self._silent.discard(sender)
             if not self._is_past(address) and address.team not in self._ended:
                 self._received.setdefault(address[:2], {})[sender, address.round] = body, transport
+                if not body and self._expected.get(sender) == address:
+                    self._notices.append(sender)
         self.reconsider()
 
     def answer(self, pin: int) -> list[Item] | None:
@@ -142,10 +151,10 @@ class Mail:
             if len(self._failures) > _KEPT_FAILURES:
                 self._failures.popitem(last=False)
 
-    def write(self, address: Address, receiver: int, items: Sequence[Item], *, keep: bool = True) -> bool:
-        """Returns whether the letter is large. Its arrays must then stay as they are until it is discarded."""
+    def write(self, address: Address, receiver: int, items: Sequence[Item], limit: int, *, keep: bool = True) -> bool:
+        """Returns whether the letter is over `limit`. Its arrays must then stay as they are until it is discarded."""
         nbytes = encoding.nbytes(items)
-        body = encoding.pack_bundle(items) if nbytes <= wire.INLINE_BYTES else b""
+        body = encoding.pack_bundle(items) if nbytes <= limit else b""
         with self._lock:
             if keep and address.team not in self._ended:
                 self._written[address.pin] = body or list(items)
@@ -159,9 +168,33 @@ class Mail:
             for pin in pins:
                 self._written.pop(pin, None)
 
+    @contextlib.contextmanager
+    def expecting(self, letters: Mapping[int, Address]) -> Iterator[None]:
+        """For a block that reads these senders' letters. While it reads one, it pulls those that prove to be large.
+
+        Not under a memory limit, since only the session's thread can wait for room.
+        """
+        if len(letters) > 1 and self._executor.store.memory.limit is None:
+            with self._lock:
+                self._expected = dict(letters)
+                self._notices.extend(sender for sender, address in letters.items() if self._has_notice(address, sender))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._expected = {}
+                self._notices.clear()
+            if self._errands:
+                self._is_abandoned = True
+                self._pulls.reconsider()
+                while self._errands:
+                    self._errands.popitem()[1].join()
+                self._is_abandoned = False
+
     def read(self, address: Address, sender: int) -> list[Item]:
         """Waits for a letter, or for the failure that stands in for it. A cancel does not end the wait."""
         memory, counters = self._executor.store.memory, self._executor.counters
+        self._expected.pop(sender, None)
         if (pushed := self._await_push(address, sender, _QUIET_WAIT)) is None:
             with self._held_up_by(sender):
                 pushed = self._await_push(address, sender, min(1.0, self._failure_timeout / 10))
@@ -173,19 +206,54 @@ class Mail:
             counters.pool_copied_bytes += nbytes
         else:
             counters.bytes_received += nbytes
-            counters.received_by[delivery.transport] += nbytes - delivery[2]
+            counters.received_by[delivery.transport] += nbytes - delivery.by_grpc - delivery.by_tcp
+            counters.received_by[TCP] += delivery.by_tcp
         return [memory.track(item) for item in delivery.items] if nbytes >= wire.LARGE_BYTES else delivery.items
 
     def _is_past(self, address: Address) -> bool:
         return (address.step - self._steps[address.team]) % _STEPS >= _STEPS // 2
 
     def _is_unwanted(self, address: Address) -> bool:
-        return self._executor.stopped or address.team in self._ended
+        return self._executor.stopped or address.team in self._ended or self._is_abandoned
+
+    def _has_notice(self, address: Address, sender: int) -> bool:
+        pushed = self._received.get(address[:2], {}).get((sender, address.round))
+        return pushed is not None and not pushed[0]
+
+    def _send_errands(self) -> None:
+        while self._notices and sum(errand.is_running for errand in self._errands.values()) < MAX_AT_ONCE:
+            address = self._expected.pop(sender := self._notices.popleft(), None)
+            if address is not None and self.epoch > self._cut_off.get((address.team, sender), (-1, ""))[0]:
+                self._send_errand(address, sender)
+
+    def _send_errand(self, address: Address, sender: int) -> None:
+        with contextlib.suppress(RuntimeError):  # The session's thread then pulls it, in its turn.
+            self._errands[sender] = Errand(functools.partial(self._pull, address, sender), self.reconsider)
+
+    def _await_pull(self, address: Address, sender: int) -> Delivery:
+        """It leaves the pull to an errand while other notices may come."""
+        if self._expected and sender not in self._errands:
+            self._send_errand(address, sender)
+        if (errand := self._errands.get(sender)) is None:
+            return self._pull(address, sender)
+        self._waiting = True
+        try:
+            while errand.is_running:
+                self._send_errands()
+                self._bell.get()
+        finally:
+            self._waiting = False
+        return self._errands.pop(sender).result()
+
+    def _pull(self, address: Address, sender: int) -> Delivery:
+        allocate = self._executor.store.memory.allocate
+        return self._pulls.pull(sender, address.pin, math.inf, allocate, lambda: self._is_unwanted(address))
 
     def _await_push(self, address: Address, sender: int, seconds: float) -> tuple[memoryview, str] | None:
         deadline, self._waiting = time.monotonic() + seconds, True
         try:
             while True:
+                self._send_errands()
                 with self._lock:
                     letters = self._received.get(address[:2], {})
                     if (pushed := letters.pop((sender, address.round), None)) is not None:
@@ -214,8 +282,7 @@ class Mail:
             if pushed is None and (sender, address.round) not in self._received.get(address[:2], ()):
                 self._silent.add(sender)
         try:
-            allocate = self._executor.store.memory.allocate
-            return pulls.pull(sender, address.pin, math.inf, allocate, lambda: self._is_unwanted(address))
+            return self._await_pull(address, sender)
         except UnavailableError as error:
             if pulls.obstacle(sender) is None:
                 self._cut_off[address.team, sender] = self.epoch, str(error)

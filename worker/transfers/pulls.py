@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import grpc
 
@@ -23,7 +23,7 @@ class Pulls:
     """Several threads may pull at once. `_lock` guards every write, and the event loop replaces `peers`."""
 
     def __init__(self, dialer: Dialer, faults: Faults) -> None:
-        self._dialer, self._faults = dialer, faults
+        self._dialer, self.faults = dialer, faults
         self._lock = threading.Lock()
         self._idle: dict[int, list[Route]] = {}
         self._busy: dict[Route, tuple[int, Callable[[], bool]]] = {}
@@ -56,38 +56,41 @@ class Pulls:
         allocate: encoding.Allocator,
         unwanted: Callable[[], bool],
         final: Callable[[], bool] = lambda: True,
+        following: Sequence[int] = (),
     ) -> Delivery:
         """Waits for a bundle, or raises why it cannot come.
 
         `unwanted` is asked again at each `reconsider`. `final` says whether a failure now is the copy's failure.
+        `following` are the pins that the caller will pull from this sender next, and in that order.
         """
         self._close_departed()
         with self._lock:
-            if (error := cancelled() if unwanted() else self.obstacle(sender)) is not None:
-                raise error
-            peer = self.peers[sender]
-            # Copies issued before the client heard that this sender is cut off fail together, not one timeout each.
-            failures, reason = self._unreachable.get(sender, (0, ""))
-            if known_failures < failures:
-                raise UnavailableError(reason, task=peer.task)
-            idle = self._idle.get(sender)
-            route = idle.pop() if idle else self.route_to(peer)
-            route.interrupt(None)
-            self._busy[route] = sender, unwanted
+            route = self._take_route(sender, pin)
+            if (error := cancelled() if unwanted() else self._refusal(sender, known_failures)) is None:
+                route = route or self.route_to(self.peers[sender])
+                route.interrupt(None)
+                self._busy[route] = sender, unwanted
+        if error is not None:
+            if route is not None:
+                route.close()  # It may have asked ahead for this bundle.
+            raise error
+        assert route is not None
         try:
             with SPARE.guarding(allocate) as guarded:
-                delivery = route.pull(pin, guarded)
+                delivery = route.pull(pin, guarded, following=following)
         except UnavailableError as error:
             with self._lock:
                 if final():
                     self._unreachable[sender] = self.failed_copies + 1, str(error)
             raise
         finally:
+            if route.next_pin == pin:  # It failed before it began.
+                route.close()
             with self._lock:
                 del self._busy[route]
                 self._idle.setdefault(sender, []).append(route)
-        if self._faults.armed and final():
-            self._faults.during("transfer")
+        if self.faults.armed and final():
+            self.faults.during("transfer")
         return delivery
 
     def reaches(self, serial: int) -> bool:
@@ -98,8 +101,8 @@ class Pulls:
         return False
 
     def route_to(self, peer: Peer) -> Route:
-        endpoint = Endpoint(peer.task, peer.address, peer.session, peer.local_socket)
-        return Route(self._dialer, endpoint, self._faults.stop_transfer)
+        endpoint = Endpoint(peer.task, peer.address, peer.session, peer.local_socket, peer.data_address, peer.data_key)
+        return Route(self._dialer, endpoint, midway=self.faults.stop_transfer)
 
     def set_peers(self, peers: dict[int, Peer]) -> None:
         with self._lock:
@@ -117,6 +120,22 @@ class Pulls:
         for routes in self._idle.values():
             for route in routes:
                 route.close()
+
+    def _refusal(self, sender: int, known_failures: float) -> Error | None:
+        if (error := self.obstacle(sender)) is not None:
+            return error
+        # Copies issued before the client heard that this sender is cut off fail together, not one timeout each.
+        failures, reason = self._unreachable.get(sender, (0, ""))
+        return UnavailableError(reason, task=self.peers[sender].task) if known_failures < failures else None
+
+    def _take_route(self, sender: int, pin: int) -> Route | None:
+        """The idle one that has asked for this bundle already, or else one that has asked for none."""
+        idle = self._idle.get(sender, [])
+        for wanted in (pin, None):
+            for index in reversed(range(len(idle))):
+                if idle[index].next_pin == wanted:
+                    return idle.pop(index)
+        return None
 
     def _close_departed(self) -> None:
         with self._lock:

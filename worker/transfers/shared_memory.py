@@ -20,6 +20,7 @@ from farhand.worker.storage.memory import Memory, owner
 from farhand.worker.storage.store import Store
 
 _MAX_STAGED = 64  # Per session.
+_copying: dict[int, Future[None]] = {}  # By the id of the bundle, for a receiver that asks again meanwhile.
 
 
 def accept(connection: socket.socket, store: Store, handle: int, descriptors: Sequence[int]) -> None:
@@ -64,8 +65,13 @@ async def offsets(items: list[encoding.Item], memory: Memory) -> list[int | None
     """Moves a bundle's large arrays into shared memory where it can, and says where each begins there."""
     # Under a memory limit, a copy would take room that the program may be counting on. Overlapping windows would grow.
     unshared = [index for index in _large(items) if _is_worth_copying(items[index])] if memory.limit is None else []
-    if unshared:
+    if (earlier := _copying.get(id(items))) is not None:
+        await asyncio.wrap_future(earlier)
+    elif unshared:
         done: Future[None] = Future()
+        key = id(items)
+        _copying[key] = done
+        done.add_done_callback(lambda _: _copying.pop(key))
         done.set_running_or_notify_cancel()
 
         def copy() -> None:
