@@ -17,6 +17,7 @@ from farhand.ops.rules import many_axes
 from farhand.worker.fusion import tiling
 from farhand.worker.fusion.node import Kind, Node
 from farhand.worker.fusion.tiling import Tile
+from farhand.worker.pool import butterfly
 from farhand.worker.pool.blockwise import Reader, reader
 from farhand.worker.pool.fused import stages
 from farhand.worker.pool.jobs import Job, Owed, algorithm
@@ -112,18 +113,30 @@ def from_nodes(job: Job, cuts: Cuts, nodes: list[Summary], combine: Combine, fin
     """The same, from this task's `own_nodes`."""
     team, result, axis = job.team, job.result, job.plan.results[0]
     flat = [np.asarray(array) for node in nodes for array in node]
+
+    def merged(heard: butterfly.Heard) -> Tree:
+        tree = Tree(combine)
+        for ranks, arrays in heard:
+            subtrees = _subtrees(team.firsts[ranks.start], team.firsts[ranks.stop])
+            width = len(arrays) // max(1, sum(cuts[a] < cuts[a + n] for a, n in subtrees))
+            values = (arrays[at : at + width] for at in itertools.count(0, width))
+            for first, count in subtrees:
+                tree.add(first, count, next(values) if cuts[first] < cuts[first + count] else None)
+        return tree
+
+    def merged_nodes(heard: butterfly.Heard) -> Summary:
+        return [np.asarray(x) for _, _, node in merged(heard).nodes if node is not None for x in node]
+
     if axis is None:
-        received = team.all_gather(flat)
+        received = butterfly.spread(team, flat, merged_nodes)
     else:
         spans = team.spans(out := team.default_cuts(result.shape[axis]))
-        received = team.all_to_all([[cut(x, axis, *span) if x.ndim else x for x in flat] for span in spans])
+        rows = team.all_to_all([[cut(x, axis, *span) if x.ndim else x for x in flat] for span in spans])
+        received = [(range(rank, rank + 1), arrays) for rank, arrays in enumerate(rows)]
     del flat
 
     def total() -> NDArray[Any]:
-        counts = [sum(cuts[a] < cuts[a + n] for a, n in _subtrees(*ends)) for ends in itertools.pairwise(team.firsts)]
-        width = sum(map(len, received)) // sum(counts)
-        grouped = [[arrays[at : at + width] for at in range(0, len(arrays), width)] for arrays in received]
-        return np.asarray(finish(*root(team, cuts, grouped, combine))).astype(result.dtype, copy=False)
+        return np.asarray(finish(*merged(received).total())).astype(result.dtype, copy=False)
 
     if axis is None:
         return team.agreed(total)[0]

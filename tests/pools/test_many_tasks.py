@@ -1,0 +1,109 @@
+"""What it costs for many tasks to talk, in rounds and in letters."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+from pools import thread_team
+from pools.thread_team import Crew, Split, perform, same_bits
+
+import farhand as fh
+from farhand.cluster.transport.route import Route
+from farhand.ops.layouts import Options
+
+from faults import MIB, choose_transport
+from support import free_ports
+
+MOST = 70
+SUMS = {
+    "sum": {"axis": (0,), "keepdims": False, "dtype": None},
+    "var": {"axis": None, "keepdims": False, "correction": 0},
+    "argmax": {"axis": 0, "keepdims": False},
+}
+
+
+@pytest.fixture
+def crew():
+    with Crew(MOST) as crew:
+        yield crew
+
+
+@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize(("blocks", "rows"), [(64, 1000), (100, 1000), (37, 1000), (64, 11)])
+def test_a_sum_has_the_same_bits_on_any_number_of_tasks(crew, name, blocks, rows):
+    random = np.random.default_rng(0)
+    data = (random.normal(size=(rows, 3)) * 10.0 ** random.integers(-3, 4, (rows, 3))).astype(np.float32)
+    cuts = (0, *sorted(random.integers(0, rows + 1, blocks - 1).tolist()), rows)
+    first, *others = (
+        perform(crew, size, Options(blocks, 1 << 20, 0), name, [Split(data, 0, cuts)], SUMS[name])[1][0].array
+        for size in (1, 2, 3, 4, 5, 7, 15, 16, 17, 33, 64, 65, MOST)
+    )
+    assert all(same_bits(first, other) for other in others)
+
+
+@pytest.mark.parametrize("size", [2, 4, 5, 16, 17, 64, MOST])
+def test_a_sum_takes_rounds_and_letters_by_the_logarithm_of_the_tasks(crew, monkeypatch, size):
+    letters, plain = {rank: [] for rank in range(size)}, thread_team.Post.exchange
+
+    def exchange(post, given):
+        letters[post.rank].append(len(given))
+        return plain(post, given)
+
+    monkeypatch.setattr(thread_team.Post, "exchange", exchange)
+    _, [total] = perform(crew, size, Options(128, 1 << 20, 0), "sum", [Split(np.ones((256, 2)), 0)], SUMS["sum"])
+    assert total.array.tolist() == [256, 256]
+    assert {len(rounds) for rounds in letters.values()} == {math.ceil(math.log2(size) / 2)}
+    assert max(max(rounds) for rounds in letters.values()) <= 6
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    """Three workers in this process, as if on three hosts."""
+    choose_transport(monkeypatch, "data port")
+    jobs = {"worker": [f"127.0.0.1:{port}" for port in free_ports(3)]}
+    servers = [fh.Server({"cluster": jobs, "task": {"type": "worker", "index": index}}) for index in range(3)]
+    with servers[0], servers[1], servers[2], fh.connect(jobs, failure_timeout=100) as context:
+        yield context.pool(blocks=3, tolerate=0)
+
+
+def square(pool, side):
+    return fh.reshape(fh.arange(side * side, device=pool), (side, side))
+
+
+def test_large_letters_from_several_peers_are_pulled_at_once(pool, monkeypatch):
+    x, everyone, plain = square(pool, 1500), threading.Barrier(6, timeout=20), Route.pull
+    x[0, 0].item()
+
+    def pull(*arguments, **options):
+        everyone.wait()
+        return plain(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Route, "pull", pull)
+        turned = fh.resplit(x, 1)
+        turned[0, 0].item()
+    np.testing.assert_array_equal(turned.numpy(), np.arange(1500**2).reshape(1500, 1500))
+
+
+def test_one_large_letter_that_cannot_be_had_fails_the_op_and_no_later_one(pool, monkeypatch):
+    x, plain, refusals = square(pool, 1500), Route.pull, [MemoryError("planted")]
+    x[0, 0].item()
+
+    def pull(*arguments, **options):
+        if threading.current_thread().name == "farhand-letter" and refusals:
+            raise refusals.pop()
+        return plain(*arguments, **options)
+
+    monkeypatch.setattr(Route, "pull", pull)
+    with pytest.raises(MemoryError, match="planted"):
+        fh.resplit(x, 1).numpy(timeout=30)
+    np.testing.assert_array_equal(fh.resplit(x, 1).numpy(timeout=30), np.arange(1500**2).reshape(1500, 1500))
+
+
+def test_edge_rows_of_middling_size_are_pushed(pool, monkeypatch):
+    x, pulls, plain = fh.ones((6, MIB // 16), device=pool), [], Route.pull
+    x[0, 0].item()
+    monkeypatch.setattr(Route, "pull", lambda *given, **options: (pulls.append(given), plain(*given, **options))[1])
+    assert fh.sum(x[1:] + x[:-1]).item() == 10 * MIB // 16
+    assert not pulls
