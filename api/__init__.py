@@ -124,6 +124,11 @@ def _public() -> list[str]:
     return _builtins.sorted([*_MODULES, *_HOMES, *_importlib.import_module("farhand._namespace").__all__])
 
 
+def _load_client() -> None:
+    for module in ("client.context", "_namespace"):
+        _importlib.import_module(f"farhand.{module}")
+
+
 def __dir__() -> list[str]:
     return _public()
 
@@ -145,5 +150,7 @@ if not _typing.TYPE_CHECKING:
             found = getattr(_importlib.import_module("farhand._namespace"), name)
         else:
             raise AttributeError(f"module 'farhand' has no attribute {name!r}")
+        if name == "LocalCluster":  # Its user is about to need the client, which can load while the workers do.
+            _importlib.import_module(found.__module__).WHILE_STARTING[:] = [_load_client]
         globals()[name] = found
         return found

@@ -24,7 +24,7 @@ _CODES = "?bBhHiIlLqQefdFD"  # Every bool and number but long double, whose layo
 
 def as_ints(value: Ints) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0:
+    if type(value) is tuple or isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0:
         return tuple(map(operator.index, value))  # type: ignore[arg-type]
     return (operator.index(value),)
 

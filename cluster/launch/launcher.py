@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -198,7 +198,9 @@ class Launcher:
         self._thread = threading.Thread(target=self._serve, name="farhand-launcher", daemon=True)
         self._thread.start()
 
-    def start(self, arguments: dict[str, list[str]]) -> dict[str, WorkerProcess]:
+    def start(
+        self, arguments: dict[str, list[str]], meanwhile: Iterable[Callable[[], object]] = ()
+    ) -> dict[str, WorkerProcess]:
         """Starts these tasks side by side and waits until all are ready. If one fails, none is left running."""
         futures: dict[str, Future[WorkerProcess]] = {}
         try:
@@ -210,6 +212,8 @@ class Launcher:
                     self._requests.put((future, task, words))
                     futures[task] = future
             processes = {task: future.result() for task, future in futures.items()}
+            for chore in meanwhile:
+                chore()
             for process in processes.values():
                 process.wait_until_ready()
         except BaseException:

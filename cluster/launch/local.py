@@ -31,6 +31,7 @@ from farhand.protos.errors import Error, FailedPreconditionError, InvalidArgumen
 
 _ANY_PORT = "127.0.0.1:0"
 CLIENT = "/job:client"
+WHILE_STARTING: list[Callable[[], object]] = []  # What the caller does while a new cluster's workers start.
 
 # Each worker option, and the worker command's arguments for a value of it.
 _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
@@ -80,7 +81,8 @@ class LocalCluster:
         self._launcher = Launcher(self._access)
         atexit.register(self.close)
         try:
-            self._workers = self._launcher.start({task: self._arguments(task, _ANY_PORT, len(tasks)) for task in tasks})
+            arguments = {task: self._arguments(task, _ANY_PORT, len(tasks)) for task in tasks}
+            self._workers = self._launcher.start(arguments, WHILE_STARTING)
         except BaseException:
             self.close()
             raise

@@ -135,7 +135,12 @@ def merge(outer: Device, inner: Device) -> Device:
 
 def matches(pattern: Device, full: Device) -> bool:
     """Whether `full` agrees with every field that `pattern` gives."""
-    return all(a is None or a == b for a, b in zip(pattern._fields, full._fields, strict=True))
+    return _agree(pattern._fields, full._fields)
+
+
+@functools.lru_cache(maxsize=4096)
+def _agree(pattern: _Fields, full: _Fields) -> bool:
+    return all(a is None or a == b for a, b in zip(pattern, full, strict=True))
 
 
 def task_name(job: str, index: int) -> str:
