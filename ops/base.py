@@ -94,7 +94,9 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 
 def direct(xp: Any, name: str) -> Callable[..., Any]:
     """The namespace's function of that name, or a quicker equal."""
-    function: Callable[..., Any] = (xp is np and _DIRECT.get(name)) or functools.reduce(getattr, name.split("."), xp)
+    if xp is np and name in _DIRECT:
+        return _DIRECT[name]
+    function: Callable[..., Any] = operator.attrgetter(name)(xp) if "." in name else getattr(xp, name)
     return function
 
 

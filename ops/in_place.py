@@ -37,6 +37,10 @@ def _in_place(op: Op) -> Op:
     """The operands are the root, the other operand unless that is the target `itself`, and those of the path."""
 
     def kernel(xp: Any, root: Any, *operands: Any, path: indexing.Path, itself: bool) -> Any:
+        if not path:
+            change(op, root, root if itself else operands[0])
+            return root
+
         def write(view: Any) -> None:
             change(op, view, view if itself else operands[0])
 

@@ -227,6 +227,9 @@ def viewed(root: Meta, path: Path, arrays: Sequence[Meta]) -> Meta:
 
 def _assign(xp: Any, array: Any, value: Any, *arrays: Any, path: Path, key: Key) -> Any:
     index = filled(key, key_arrays(key, arrays))
+    if not path:
+        array[index] = value
+        return array
     return write_through(xp, array, path, arrays, lambda view: view.__setitem__(index, value))
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from html import escape
 
 _LEFT = 'style="text-align:left"'
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]], text: str = "") -> str:
     """It sets no colours, so that it suits any theme. `text` follows in a fixed-width font."""
+    from html import escape  # Its table of entities would add to each worker's start.
 
     def row(tag: str, cells: Sequence[object]) -> str:
         return "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"

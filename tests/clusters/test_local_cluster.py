@@ -275,3 +275,20 @@ print(ended_tasks(cluster))
 """
     result = run_python("-c", script(body))
     assert result.stdout.splitlines()[1:] == ["refused", "{}"], result.stderr
+
+
+def test_the_client_loads_while_the_workers_start_and_neither_loads_what_only_pools_need():
+    program = """
+import sys, farhand as fh
+def loaded(*names):
+    return sorted({name for name in names for module in sys.modules if module.startswith("farhand." + name)})
+with fh.LocalCluster({"worker": 1}) as cluster:
+    print(loaded("client.context", "client.pool"))
+    with fh.connect(cluster):
+        (fh.ones(2, device="/job:worker") + 1).numpy()
+        print(loaded("client.pool", "client.tracing"))
+        unwanted = lambda: sum(name.startswith(("farhand.worker.pool.jobs", "farhand.client")) for name in sys.modules)
+        print(fh.call(unwanted, device="/job:worker").item())
+"""
+    done = run_python("-c", program)
+    assert done.stdout.splitlines() == ["['client.context']", "[]", "0"], done.stderr

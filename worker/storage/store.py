@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,22 @@ from farhand.protos.errors import Failure
 from farhand.worker.storage.memory import MIN_ARRAY_BYTES, held_alone, owner, sealed_alone
 from farhand.worker.storage.spill import Spilled, Window
 from farhand.worker.storage.task import Task
+
+
+class _Taking:
+    """Every write in place passes here, and a generator would cost three times as much."""
+
+    __slots__ = ("_box", "_handle", "_held", "_index", "_resident")
+
+    def __init__(self, resident: dict[int, Any], handle: int, box: list[Any], index: int) -> None:
+        self._resident, self._handle, self._box, self._index = resident, handle, box, index
+
+    def __enter__(self) -> None:
+        self._held = self._resident.pop(self._handle, None) is not None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._held:
+            self._resident[self._handle] = self._box[self._index]
 
 
 class Store:
@@ -124,15 +139,9 @@ class Store:
     def staged(self) -> int:
         return len(self._staged)
 
-    @contextlib.contextmanager
-    def taking(self, handle: int, box: list[Any], index: int) -> Iterator[None]:
+    def taking(self, handle: int, box: list[Any], index: int) -> _Taking:
         """A last use: in this block, only `box[index]` holds what the handle does. The handle then has that."""
-        held = self.resident.pop(handle, None) is not None
-        try:
-            yield
-        finally:
-            if held:
-                self.resident[handle] = box[index]
+        return _Taking(self.resident, handle, box, index)
 
     def await_writable(self, box: list[Any]) -> None:
         """Waits for transfers that leave `writable` neither the array to itself nor room for a copy."""
