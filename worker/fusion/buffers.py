@@ -9,20 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.base import DType, Shape
+from farhand.worker.fusion.schedule import Schedule
 from farhand.worker.fusion.tiling import inverse
 from farhand.worker.storage.memory import held_alone
 from farhand.worker.storage.store import Store
 
 _CACHE_LINE = 64
+_MAX_VIEWS = 64
 
 
 class Buffers:
-    """It belongs to the session's thread. During a sweep, each thread has one list of `scratch` to itself."""
+    """It belongs to the session's thread. During a sweep, each thread has one of `scratch` to itself."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._spare: deque[list[Any]] = deque()  # Each in a box. Something else may still hold it.
-        self.scratch: list[list[NDArray[Any]]] = []
+        self.scratch: list[Scratch] = []
 
     def take(self, shape: Shape, dtype: DType, order: tuple[int, ...]) -> NDArray[Any]:
         """An array for a result, counted against the task's memory."""
@@ -60,10 +62,29 @@ class Buffers:
         return None
 
 
-def grown(scratch: list[NDArray[Any]], sizes: list[int]) -> list[NDArray[Any]]:
-    """The list, with buffers of at least these sizes, each beginning on a cache line."""
-    for index, size in enumerate(sizes):
-        if index >= len(scratch) or len(scratch[index]) < size:
-            raw = np.empty(size + _CACHE_LINE, np.uint8)
-            scratch[index : index + 1] = [raw[-raw.ctypes.data % _CACHE_LINE :][:size]]
-    return scratch
+class Scratch:
+    """One thread's buffers for temporaries. Each begins on a cache line."""
+
+    def __init__(self) -> None:
+        self._buffers: list[NDArray[Any]] = []
+        self._views: dict[tuple[Schedule, int], list[Any]] = {}
+
+    def temporaries(self, schedule: Schedule, rows: int) -> list[Any]:
+        """A new list with each step's `out` for a tile of so many rows, or None."""
+        if (outs := self._views.get((schedule, rows))) is None:
+            if self._grow(schedule.sizes) or len(self._views) >= _MAX_VIEWS:
+                self._views.clear()
+            outs = self._views[schedule, rows] = [None] * len(schedule.forms)
+            for at, number in schedule.scratch.items():
+                form = schedule.forms[at]
+                shape = form.with_rows(rows)
+                array: Any = np.ndarray([shape[axis] for axis in form.order], form.dtype, self._buffers[number])
+                outs[at] = array.transpose(inverse(form.order))
+        return outs.copy()
+
+    def _grow(self, sizes: list[int]) -> bool:
+        short = [at for at, size in enumerate(sizes) if at >= len(self._buffers) or len(self._buffers[at]) < size]
+        for at in short:
+            raw = np.empty(sizes[at] + _CACHE_LINE, np.uint8)
+            self._buffers[at : at + 1] = [raw[-raw.ctypes.data % _CACHE_LINE :][: sizes[at]]]
+        return bool(short)

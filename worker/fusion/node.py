@@ -35,7 +35,7 @@ class Origin(NamedTuple):
 _NOWHERE = Origin("", 0, id)
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """How a kernel is called, with the tiles of its inputs."""
 
     UFUNC = enum.auto()  # It takes `out=`, which may be an input.
@@ -68,7 +68,7 @@ class Node:
     wrap: Callable[[list[Piece]], tuple[Any, Source]] | None = None  # Makes its value from its pieces.
     is_one_piece: bool = False
     is_dear: bool = False  # Whether it is better stored than computed twice.
-    setting: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # What it must run within.
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # The same for all that need one.
     row_bytes: int = -1
     fold: Fold | None = None  # A sink has this in place of a value.
 

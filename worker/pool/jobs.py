@@ -9,6 +9,7 @@ import numpy as np
 
 from farhand.ops import sharding
 from farhand.ops.base import REGISTRY, Meta, Op, meta
+from farhand.ops.layouts import Cuts
 from farhand.ops.sharding import Call, Plan
 from farhand.worker.fusion.node import Node
 from farhand.worker.pool import layout
@@ -43,6 +44,8 @@ class Owed(NamedTuple):
 
     sink: Node
     finish: Callable[[], Any]
+    again: Callable[[list[Any]], Owed] | None = None  # The same op's, from other inputs that are cut alike.
+    cuts: Cuts = ()
 
     def result(self, team: Team) -> Any:
         team.backlog.force(self.sink)
@@ -83,14 +86,19 @@ def axis_of(value: Any) -> int | None:
 def perform(job: Job) -> list[Any]:
     found = ALGORITHMS[job.plan.algorithm](job)
     if type(found) is Owed:
-        finish = found.finish
-        owed = Owed(found.sink, lambda: _conformed(job, finish()))
+        owed = _conforming(job, found)
         return [owed] if job.may_wait else owed.result(job.team)
     results = _conformed(job, found)
     for x in () if job.may_wait else results:
         if type(x) is Part:
             x.compute()
     return results
+
+
+def _conforming(job: Job, owed: Owed) -> Owed:
+    _, finish, again, cuts = owed
+    repeat = again and (lambda inputs: _conforming(job, again(inputs)))
+    return Owed(owed.sink, lambda: _conformed(job, finish()), repeat, cuts)
 
 
 def _conformed(job: Job, found: Any) -> list[Any]:

@@ -7,6 +7,7 @@ the rest of the team's work. So a loss never shows in a value. The client then f
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,9 +102,11 @@ class Performer:
         if type(way) is shortcuts.Stage:
             if self._mail.has_ended(order.team) or not backlog.admits(way.nbytes):
                 return False
-            if (node := way.node(store, order.operands)) is not None:
-                self._put_off(seat, known, order, node)
-            return node is not None
+            if (made := way.repeat(store, order.operands)) is not None:
+                self._put_off(seat, known, order, made)
+            return made is not None
+        if backlog.node_of(order.operands[0]) if known.may_fuse else None:
+            return False  # A view of it waits too, and so must not settle what is owed.
         backlog.settle()
         if store.memory.limit is not None or self._mail.has_ended(order.team):
             return False
@@ -118,26 +121,25 @@ class Performer:
 
     def _defer(self, seat: Seat, known: calls.Known, order: RunOnPool, operands: list[Any], result: Any) -> bool:
         """Returns whether the result is one that the backlog has taken."""
-        if type(result) is Owed:
-
-            def conclude() -> None:
-                if self._mail.has_ended(order.team):
-                    return self._skip(known, order)
-                epoch = self._mail.epoch  # A later op may be running.
-                self._conclude(seat, known, order, lambda: result.result(seat.team), None)
-                self._mail.epoch = epoch
-
-            self._executor.backlog.owe(result.sink, order.outputs, conclude)
-            return True
-        if type(result) is not Part or result.demand is None:
+        if type(result) is not Owed and (type(result) is not Part or result.demand is None):
             return False
         sizes = calls.follows_only(seat.team, known), calls.most_bytes(seat.team, known)
         if (stage := shortcuts.stage_of(known, operands, result, *sizes)) is not None:
             seat.remember(order.call, known, stage)
-        self._put_off(seat, known, order, result.demand.node)
+        self._put_off(seat, known, order, result if type(result) is Owed else result.demand.node)
         return True
 
-    def _put_off(self, seat: Seat, known: calls.Known, order: RunOnPool, node: Node) -> None:
+    def _pay(self, seat: Seat, known: calls.Known, order: RunOnPool, owed: Owed) -> None:
+        if self._mail.has_ended(order.team):
+            return self._skip(known, order)
+        epoch = self._mail.epoch  # A later op may be running.
+        self._conclude(seat, known, order, functools.partial(owed.result, seat.team), None)
+        self._mail.epoch = epoch
+
+    def _put_off(self, seat: Seat, known: calls.Known, order: RunOnPool, node: Node | Owed) -> None:
+        if isinstance(node, Owed):
+            pay = functools.partial(self._pay, seat, known, order, node)
+            return self._executor.backlog.owe(node.sink, order.outputs, pay)
         backlog, tally = self._executor.backlog, self._executor.counters.tally(known.name)
         notify, notice = self._notify, (pools.FAILED, seat.number, order.position)
 

@@ -51,7 +51,7 @@ def product(job: Job, cuts: Cuts, operands: Sequence[Any]) -> Part | Owed:
     split = [x for x in operands if type(x) is Part]
     widths = [x.nbytes // x.shape[x.axis] for x in split] + [job.result.nbytes // cuts[-1]] * is_rowwise
     rows = tiling.rows_in(_GRANULE_BYTES, max(widths), least)
-    return _by_rows(job, cuts, operands, rows) if is_rowwise else _summed(job, cuts, operands, rows)
+    return _by_rows(job, cuts, operands, rows) if is_rowwise else _summed(job, cuts, rows, stages.inputs(operands))
 
 
 def _by_rows(job: Job, cuts: Cuts, operands: Sequence[Any], rows: int) -> Part:
@@ -96,8 +96,8 @@ def _granule_counts(cuts: Cuts, rows: int) -> list[int]:
     return [-(-(stop - start) // rows) for start, stop in itertools.pairwise(cuts)]
 
 
-def _summed(job: Job, cuts: Cuts, operands: Sequence[Part], rows: int) -> Owed:
-    team, shape, is_turned = job.team, job.result.shape, [bool(x.axis) for x in operands]
+def _summed(job: Job, cuts: Cuts, rows: int, inputs: list[Any]) -> Owed:
+    team, shape, is_turned = job.team, job.result.shape, job.plan.along
 
     def kernel(tile: Tile, found: list[Any], left: NDArray[Any], right: NDArray[Any]) -> None:
         left, right = left.T if is_turned[0] else left, right.T if is_turned[1] else right
@@ -111,4 +111,5 @@ def _summed(job: Job, cuts: Cuts, operands: Sequence[Part], rows: int) -> Owed:
 
     fold = _Terms(own := team.own_cuts(cuts), rows)
     setting = arithmetic.OneBlasThread
-    return Owed(Node(Kind.SINK, kernel, stages.inputs(operands), own, granule=rows, fold=fold, setting=setting), finish)
+    sink = Node(Kind.SINK, kernel, inputs, own, granule=rows, setting=setting, row_bytes=0, fold=fold)
+    return Owed(sink, finish, functools.partial(_summed, job, cuts, rows), cuts)
