@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from farhand.cluster.transport import segments
 from farhand.protos import wire
 
-GIVE, TAKE, PUSH, GIVE_STREAM = 1, 2, 3, 4
+GIVE, TAKE, PUSH, GIVE_STREAM, LETTERS = 1, 2, 3, 4, 5
 REQUEST = struct.Struct("<B16sQ")  # What to do, the session's key, and the handle, pin, serial or attempt.
 PUSHED = struct.Struct("<Q")  # The pin that precedes each small bundle on a push socket.
 MAX_PUSH_BYTES = wire.INLINE_BYTES + 16 * wire.KIB
@@ -80,13 +80,13 @@ class LocalSocket:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def open_push_socket(self, sender: int) -> socket.socket | None:
+    def open_push_socket(self, sender: int, verb: int = PUSH) -> socket.socket | None:
         """A standing connection to push bundles on, if one can be had. It never blocks."""
         if self._near is False:
             return None
         try:
             with self._connected(timeout=0) as connection:
-                connection.send(REQUEST.pack(PUSH, self._session, sender))
+                connection.send(REQUEST.pack(verb, self._session, sender))
                 return connection.dup()
         except OSError:
             return None

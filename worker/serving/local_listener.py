@@ -92,6 +92,8 @@ class LocalListener:
             elif verb == local_socket.PUSH and not descriptors:
                 self._push_sockets.add(connection)
                 return self._loop.add_reader(connection, self._read_push, connection, key, number)
+            elif verb == local_socket.LETTERS and not descriptors:
+                session.runner.mail.adopt(connection.dup(), number)
             elif verb == local_socket.GIVE and descriptors:
                 shared_memory.accept(connection, session.store, number, descriptors)
             elif verb == local_socket.GIVE_STREAM and len(descriptors) == 1:

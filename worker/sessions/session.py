@@ -261,6 +261,7 @@ class Session:
     def _set_peers(self, command: Command) -> None:
         peers = {peer.serial: peer for peer in command.peers.peers}
         self._serial = next((peer.serial for peer in peers.values() if peer.session == self.key), 0)
+        self.runner.mail.serial = self._serial
         self.runner.pulls.set_peers(peers)
         self.runner.mail.end(command.peers.ended_teams)
         self.runner.reconsider()

@@ -14,6 +14,7 @@ import contextlib
 import functools
 import math
 import queue
+import socket
 import threading
 import time
 from collections import Counter, OrderedDict, deque
@@ -21,18 +22,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from farhand.cluster.transport.interface import TCP, Delivery
+from farhand.cluster.transport.interface import SHARED_MEMORY, TCP, Delivery
 from farhand.protos import encoding, wire
 from farhand.protos.encoding import Item
 from farhand.protos.errors import Failure, UnavailableError
 from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import Executor, cancelled
 from farhand.worker.transfers.errands import MAX_AT_ONCE, Errand
+from farhand.worker.transfers.letter_sockets import LetterSockets
 from farhand.worker.transfers.pulls import Pulls
 
 FIRST_PIN = 1 << 63  # The client's own numbers stay below this.
 _STEPS = 1 << 21  # Ops are counted modulo this, which is far more than a member can be behind.
 ABORT, VOTE = 0xFFFF, 0xFFFE  # Rounds that all members agree on, however far each has come in the op.
+_DRAIN_EVERY = 1 << 10  # Or a letter that nobody waits for could lie in its socket until the count has gone round.
 _KEPT_FAILURES = 1024
 FORGOTTEN = "another task of the pool was out of reach for too long to hear how the op ended here"
 _QUIET_WAIT = 0.05  # The client is told of a longer wait.
@@ -56,7 +59,7 @@ class Address(NamedTuple):
 
 
 class Mail:
-    """One session's. The event loop calls `deliver`, `answer`, `end` and `reconsider`. Its thread calls the rest."""
+    """One session's. The event loop calls `deliver`, `adopt`, `answer`, `end` and `reconsider`, its thread the rest."""
 
     def __init__(
         self,
@@ -82,10 +85,26 @@ class Mail:
         self._errands: dict[int, Errand] = {}  # By sender.
         self._notices: deque[int] = deque()  # The senders of those that came since the exchange last looked.
         self._is_abandoned = False
+        self._is_awaited = False  # Whether a pull may be waiting for the next letter.
+        self._sockets = LetterSockets(pulls, self._deliver_directly)
+        self.serial = 0  # This session's.
         self.epoch = 0  # The running op's.
         self.is_for_recovery = False  # Whether its bytes are counted as that.
 
     def deliver(self, sender: int, pin: int, body: memoryview, transport: str) -> None:
+        self._file(sender, pin, body, transport)
+        self.reconsider()
+
+    def adopt(self, connection: socket.socket, sender: int) -> None:
+        """Takes a socket on which that peer will send letters."""
+        self._sockets.adopt(connection, sender)
+        self.reconsider()
+
+    def _deliver_directly(self, sender: int, pin: int, body: memoryview) -> None:
+        self._pulls.faults.stop_transfer()
+        self._file(sender, pin, body, SHARED_MEMORY)
+
+    def _file(self, sender: int, pin: int, body: memoryview, transport: str) -> None:
         address = Address.of(pin)
         with self._lock:
             self._silent.discard(sender)
@@ -93,7 +112,6 @@ class Mail:
                 self._received.setdefault(address[:2], {})[sender, address.round] = body, transport
                 if not body and self._expected.get(sender) == address:
                     self._notices.append(sender)
-        self.reconsider()
 
     def answer(self, pin: int) -> list[Item] | None:
         """What a pull gets, or None if it has to wait for this session's next letter."""
@@ -103,6 +121,7 @@ class Mail:
                 return encoding.unpack_bundle(letter) if isinstance(letter, bytes) else letter
             if address.team in self._ended:
                 return [BROKEN]
+            self._is_awaited = True
             if (failure := self._failures.get(address[:2])) is None and self._is_past(address):
                 failure = Failure("UnavailableError", FORGOTTEN, self._executor.owner.task.name)
             return None if failure is None or (address.round == VOTE and not self._is_past(address)) else [failure]
@@ -110,6 +129,7 @@ class Mail:
     def reconsider(self) -> None:
         if self._waiting:
             self._bell.put(None)
+            self._sockets.ring()
 
     def end(self, teams: Iterable[int]) -> None:
         """Ends the waits for these teams' letters, here and on the peers that pull them."""
@@ -130,6 +150,7 @@ class Mail:
         return self._pulls.reaches(sender)
 
     def close(self) -> None:
+        self._sockets.close()
         with self._lock:
             self._received.clear()
             self._written.clear()
@@ -144,6 +165,8 @@ class Mail:
         with self._lock:
             self._received.pop((team, self._steps[team]), None)
             self._steps[team] = (self._steps[team] + 1) % _STEPS
+        if not self._steps[team] % _DRAIN_EVERY:
+            self._sockets.drain()
 
     def note_failure(self, team: int, failure: Failure) -> None:
         with self._lock:
@@ -158,9 +181,14 @@ class Mail:
         with self._lock:
             if keep and address.team not in self._ended:
                 self._written[address.pin] = body or list(items)
+            needs_loop, self._is_awaited = self._is_awaited or not body or self._pulls.faults.armed, False
         nbytes *= not self.is_for_recovery
-        self._executor.counters.bytes_sent += nbytes
-        self._push(address.pin, receiver, body, nbytes if body else 0)
+        counters = self._executor.counters
+        counters.bytes_sent += nbytes
+        if not needs_loop and self._sockets.send(self.serial, receiver, address.pin, body):
+            counters.sent_by[SHARED_MEMORY] += nbytes
+        else:
+            self._push(address.pin, receiver, body, nbytes if body else 0)
         return not body
 
     def discard(self, pins: Sequence[int]) -> None:
@@ -252,6 +280,8 @@ class Mail:
     def _await_push(self, address: Address, sender: int, seconds: float) -> tuple[memoryview, str] | None:
         deadline, self._waiting = time.monotonic() + seconds, True
         try:
+            if sender in self._silent:
+                self._sockets.drain()
             while True:
                 self._send_errands()
                 with self._lock:
@@ -265,6 +295,9 @@ class Mail:
                     raise error
                 if remaining <= 0:
                     return None
+                if self._sockets.is_listening:
+                    self._sockets.wait(remaining)
+                    remaining = 0
                 with contextlib.suppress(queue.Empty):
                     self._bell.get(timeout=remaining)
         finally:
