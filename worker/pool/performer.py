@@ -126,7 +126,8 @@ class Performer:
         sizes = calls.follows_only(seat.team, known), calls.most_bytes(seat.team, known)
         if (stage := shortcuts.stage_of(known, operands, result, *sizes)) is not None:
             seat.remember(order.call, known, stage)
-        self._put_off(seat, known, order, result if type(result) is Owed else result.demand.node)
+        demand: Any = getattr(result, "demand", None)
+        self._put_off(seat, known, order, demand.node if demand else result)
         return True
 
     def _pay(self, seat: Seat, known: calls.Known, order: RunOnPool, owed: Owed) -> None:
