@@ -107,10 +107,11 @@ def run(suite: Suite, name: str, python: list[str], *, smoke: bool) -> dict[str,
         return json.loads(out.read_text())
 
 
-def check_answers(answers: dict[str, list[float]], wanted: dict[str, list[float]]) -> None:
+def check_answers(name: str, answers: dict[str, list[float]], wanted: dict[str, list[float]]) -> None:
+    digits = pool_jobs.DIGITS - (name == "heat")  # Its means over several ranks have single precision.
     for job, answer in answers.items():
         try:
-            pool_jobs.check(answer, wanted[job])
+            pool_jobs.check(answer, wanted[job], digits)
         except (AssertionError, KeyError) as error:
             raise RunError(f"its answer to {job} is not NumPy's: {error}") from error
 
@@ -156,7 +157,7 @@ def main() -> int:
             try:
                 result = run(suite, name, [*confinement, *launcher(name, python)], smoke=options.smoke)
                 wanted = result["answers"] if name == "numpy" else wanted
-                check_answers(result.get("answers", {}), wanted)
+                check_answers(name, result.get("answers", {}), wanted)
             except RunError as error:
                 print(f"round {number}: {title} on {name} failed: {error}", file=sys.stderr)
                 results["failures"].append(f"{title} on {name} in round {number}")

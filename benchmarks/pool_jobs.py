@@ -13,6 +13,7 @@ import numpy as np
 from libraries import NumPy
 
 Run = Callable[[], Sequence[Any]]
+DIGITS = 7  # To which answers must agree.
 
 
 class Setting:
@@ -150,5 +151,5 @@ def prepared(job: Job, setting: Setting) -> Callable[[], np.ndarray]:
     return lambda: np.concatenate([np.ravel(result) for result in setting.library.fetch(run())])
 
 
-def check(found: Any, wanted: Any) -> None:
-    np.testing.assert_allclose(found, wanted, rtol=1e-7, atol=1e-9, equal_nan=False)
+def check(found: Any, wanted: Any, digits: int = DIGITS) -> None:
+    np.testing.assert_allclose(found, wanted, rtol=10**-digits, atol=10**-digits / 100, equal_nan=False)

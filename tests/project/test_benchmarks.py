@@ -27,9 +27,9 @@ def test_the_comparison_runs_every_program(tmp_path):
 @pytest.mark.parametrize("answer", [[1.0, 2.00001], [1.0, float("nan")], [1.0, 2.0, 3.0]], ids=str)
 def test_a_wrong_answer_fails_its_run(load, answer):
     compare = load("compare")
-    compare.check_answers({"svd": [1.0, 2.0]}, {"svd": [1.0, 2.0]})
+    compare.check_answers("farhand", {"svd": [1.0, 2.0]}, {"svd": [1.0, 2.0]})
     with pytest.raises(compare.RunError, match="svd"):
-        compare.check_answers({"svd": answer}, {"svd": [1.0, 2.0]})
+        compare.check_answers("farhand", {"svd": answer}, {"svd": [1.0, 2.0]})
 
 
 def test_a_lead_is_over_the_quickest_rival_that_ran_each_job(load):
