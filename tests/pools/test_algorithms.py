@@ -15,7 +15,7 @@ from farhand.ops import sharding
 from farhand.ops.base import REGISTRY
 from farhand.ops.indexing import ARRAY
 from farhand.ops.layouts import Options
-from farhand.worker.fusion import tiling
+from farhand.worker.fusion import schedule, sweep, tiling
 from farhand.worker.pool import blockwise, factors, jobs, products, team, writes
 from farhand.worker.pool.fused import matmul, stages
 
@@ -73,12 +73,14 @@ def test_they_do_when_exchanges_take_many_rounds(crew, larger, effort, monkeypat
     for module, name in (
         (tiling, "RUN_BYTES"),
         (team, "ROUND_BYTES"),
+        (schedule, "_PIECE_BYTES"),
         (team, "TILE_BYTES"),
         (stages, "GRANULE_BYTES"),
         (matmul, "_GRANULE_BYTES"),
     ):
         monkeypatch.setattr(module, name, 512)
     monkeypatch.setattr(blockwise, "RUN_BYTES", 512)
+    monkeypatch.setattr(sweep, "schedule_of", schedule.Schedule)
     monkeypatch.setattr(products, "ROUND_BYTES", 512)
     replay_some(crew, larger, 3 * effort**2)
 

@@ -14,7 +14,9 @@ from farhand.worker.fusion import tiling
 from farhand.worker.fusion.node import Kind
 
 # A tile's few temporaries fit a core's second cache, and its inputs pass through. No bit depends on these.
-_TEMPORARY_BYTES, _INPUT_BYTES = 128 * wire.KIB, 2 * wire.MIB
+_TEMPORARY_BYTES, _INPUT_BYTES = 512 * wire.KIB, 2 * wire.MIB
+_MOST_TEMPORARIES = 4  # With smaller tiles than their share, Python's calls would cost more than the cache saves.
+_PIECE_BYTES = 32 * wire.MIB  # Results are stored in pieces of about this size. A tile that spans two is copied.
 _THREADED = 4  # Threads take tiles so many times as large, or they would spend their time passing the GIL.
 TILE = 0  # The slot that has the `Tile`. The chain's own inputs follow it.
 
@@ -56,9 +58,13 @@ class Schedule:
         self._assign()
         temporary, read = max([form.row_bytes for form in self.forms]), max(inputs, default=0)
         self.runs = tiling.runs(cuts, max(1, tiling.RUN_BYTES // max(temporary, read, 1)))
+        ends = (cuts[0], *[stop for _, stop in self.runs])
+        self.pieces = tiling.runs(ends, max(1, _PIECE_BYTES // max(temporary, 1)))
         self.threads = max(1, min(threads, len(self.runs)))
         scale = _THREADED if self.threads > 1 else 1
-        rows = min(tiling.rows_in(scale * _TEMPORARY_BYTES, temporary), tiling.rows_in(scale * _INPUT_BYTES, read))
+        count = len(set(self.scratch.values())) + sum([form.kind is Kind.FUNCTION for form in self.forms])
+        share = scale * _TEMPORARY_BYTES // min(max(count, 1), _MOST_TEMPORARIES)
+        rows = min(tiling.rows_in(share, temporary), tiling.rows_in(scale * _INPUT_BYTES, read))
         self.rows = max(rows, *[form.granule for form in self.forms])
         longest = min(self.rows, max([stop - start for start, stop in self.runs], default=0))
         self.sizes = [0] * (max(self.scratch.values(), default=-1) + 1)  # Of the scratch buffers.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import threading
@@ -86,7 +87,7 @@ class Sweep:
         self._store.reserve(nbytes)
         for at, node in stored.items():
             assert node.dtype is not None
-            spans = [(node.cuts[0], node.cuts[-1])] if node.is_one_piece else schedule.runs
+            spans = [(node.cuts[0], node.cuts[-1])] if node.is_one_piece else schedule.pieces
             shapes = [(start, schedule.forms[at].with_rows(stop - start)) for start, stop in spans]
             self._targets[at] = [(start, self._buffers.take(shape, node.dtype, node.order)) for start, shape in shapes]
         self._buffers.restock(0)
@@ -99,7 +100,7 @@ class Sweep:
                     number, run = next(self._todo, (-1, (0, 0)))
                 if number < 0:
                     return
-                found = self._run(number, run, scratch)
+                found = self._run(run, scratch)
                 with self._lock:
                     self._found[number] = found
                     while self._folded in self._found:
@@ -112,12 +113,12 @@ class Sweep:
         finally:
             np.setbufsize(before)
 
-    def _run(self, number: int, run: Span, scratch: Scratch) -> list[list[Any]]:
+    def _run(self, run: Span, scratch: Scratch) -> list[list[Any]]:
         # The hot path: each line in the loops is paid for every tile.
         schedule, nodes, reads = self._schedule, self._nodes, self._reads.items()
         slots: list[Any] = [None, *self._inputs, *[None] * (schedule.slots - 1 - len(self._inputs))]
         steps, kernels = schedule.steps, [node.kernel for node in nodes]
-        targets = [(at, nodes[at].axis, *pieces[min(number, len(pieces) - 1)]) for at, pieces in self._targets.items()]
+        targets = [(at, nodes[at].axis, *_piece_at(pieces, run[0])) for at, pieces in self._targets.items()]
         for slot in schedule.lists:
             slots[slot] = []
         length, outs = 0, list[Any]()
@@ -137,3 +138,7 @@ class Sweep:
                     if outs[at] is not None:
                         outs[at][...] = slots[slot]
         return [slots[slot] for slot in schedule.lists]
+
+
+def _piece_at(pieces: list[Piece], row: int) -> Piece:
+    return pieces[bisect.bisect_right(pieces, row, key=lambda piece: piece[0]) - 1]
