@@ -175,10 +175,11 @@ class Executor:
                         result = self._run_watched(step, RunOp.of(item))
                     else:
                         result = self._run_general(step, item[3:], item[2])
-                    step.tally.ran += 1.0
                     if type(result) is ndarray and type(item[1]) is int:
+                        step.tally.ran += 1.0
                         resident[item[1]] = result
-                    else:
+                    elif result is not _DEFERRED:
+                        step.tally.ran += 1.0
                         self._keep(item[1], result)
                 except BaseException as error:  # A kernel's SystemExit is its own failure too.
                     self._fail(step, RunOp.of(item), error)
@@ -193,6 +194,12 @@ class Executor:
     def drops_copies(self) -> bool:
         """Whether a cancel ends the waits for copies. After its own vote, a task must hear the others'."""
         return self.skipping and (self.stopped or not self.owner.in_doubt)
+
+    def give_room(self) -> None:
+        """For when an allocation is about to be refused."""
+        self.backlog.give_room()
+        if self.inner is not None:
+            self.inner.give_room()
 
     def put(self, handle: int, value: Any) -> None:
         if type(value) is Kept:
@@ -248,7 +255,7 @@ class Executor:
         if self._faults.armed:
             self._faults.before_op(step.name)
         handles = [x for scalar, x in pairs if not scalar]
-        backlog.add(node, op.outputs, Origin(step.name, op.site, step.tally.count_failure), handles)
+        backlog.add(node, op.outputs, Origin(step.name, op.site, step.tally), handles)
         self.defers = True
         return True
 
@@ -282,8 +289,6 @@ class Executor:
         return step.run(*operands)
 
     def _keep(self, outputs: int | tuple[int, ...], result: Any) -> None:
-        if result is _DEFERRED:
-            return
         if isinstance(outputs, int):
             self.put(outputs, settle(result))
         elif outputs:

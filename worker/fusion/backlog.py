@@ -8,6 +8,7 @@ Every op runs at least once, wanted or not.
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 
 from farhand.ops.base import Op
 from farhand.protos import wire
-from farhand.protos.errors import Failure
+from farhand.protos.errors import Error, Failure
 from farhand.worker.fusion.buffers import Buffers
 from farhand.worker.fusion.node import Kind, Node, Origin
 from farhand.worker.fusion.sweep import Sweep
@@ -30,6 +31,7 @@ BUSY = -1  # This handle is absent while the backlog has anything, which keeps t
 _MAX_NODES = 256
 _WAIT, _LINGER = 0.01, 0.1  # How long an idle session waits for the rest of a chain, and for the last frees.
 _SLACK = 16 * wire.MIB  # Under a memory limit, nothing waits unless there is this much room besides.
+_GROWTH = 64 * wire.MIB  # Without one, nothing waits once the task has grown by this and by two results.
 _REGRET = 16  # How often a line's result is stored, after one that lingered was wanted again.
 _MAX_REGRETS = 4096
 _OWN_WAY = frozenset({wire.DEFINE, wire.RELEASE, wire.RUN_ON_POOL, wire.QUERY})
@@ -56,7 +58,8 @@ class Backlog:
         self._store, self._absent, self._buffers = store, store.absent, Buffers(store)
         self._fresh: dict[Node, None] = {}  # Those that have never run, in program order.
         self._owed: deque[Callable[[], object]] = deque()  # The ends of sinks' ops, and what must follow them.
-        self._is_settling = False
+        self._is_settling = self._is_sweeping = False
+        self._least_used, self._largest = math.inf, 0  # The task's bytes and an op's, since all was last finished.
         self._regrets: dict[tuple[str, int], int] = {}
         self._active_at = 0.0
         self.seconds = 0.0  # Spent in sweeps.
@@ -81,6 +84,11 @@ class Backlog:
             self.finish()
         memory = self._store.memory
         if memory.limit is None:
+            # Nodes keep their inputs, and any copies that were made for them, long after the program has let go.
+            used = memory.used
+            self._least_used, self._largest = min(self._least_used, used), max(self._largest, nbytes)
+            if used - self._least_used > _GROWTH + 2 * self._largest:
+                self.finish(regrets=False)
             return not SPARE.spent and memory.could_hold(nbytes)
         if memory.shortfall(nbytes + _SLACK):
             for node in [node for node in self._fresh if not self._is_live(node)]:
@@ -88,10 +96,14 @@ class Backlog:
         return not SPARE.spent and memory.could_hold(nbytes) and not memory.shortfall(nbytes + _SLACK)
 
     def add(self, node: Node, handle: int, origin: Origin, operands: Iterable[Any]) -> None:
-        """`operands` are the handles of the op's arrays."""
+        """`operands` are the handles of the op's arrays. It raises if the result has no room."""
         store = self._store
         if store.memory.limit is not None and node.nbytes:
-            node.room = store.memory.allocate((node.nbytes,), np.dtype(np.uint8))  # Its pages are never touched.
+            try:
+                node.room = store.memory.allocate((node.nbytes,), np.dtype(np.uint8))  # Its pages are never touched.
+            except (Error, MemoryError):
+                self.settle()
+                raise
         node.handle, node.origin = handle, origin
         node.held = [x for x in operands if getattr(store.resident.get(x), "nbytes", 0) >= wire.MIB]
         self._absent[handle] = Demand(self, node)
@@ -140,6 +152,8 @@ class Backlog:
             return
         self.settle()
         if op is None or op.view:
+            if op is not None and op.pattern == "reshape" and is_large:  # It may copy, and that is not counted.
+                self._let_go(())
             return
         memory = self._store.memory
         if op.pattern in _RUNS_CODE or memory.shortfall(_SLACK) or (is_large and memory.limit is not None):
@@ -148,6 +162,12 @@ class Backlog:
             self.finish()
         elif is_large:
             self._let_go(())
+            self._buffers.drop_spare()
+
+    def give_room(self) -> None:
+        """Lets go of the memory that would be free if no op had been put off. It may come in the middle of an op."""
+        if BUSY in self._absent and not self._is_sweeping:
+            self.finish(regrets=False)
             self._buffers.drop_spare()
 
     def before(self, code: int) -> None:
@@ -170,6 +190,7 @@ class Backlog:
             for node in reversed(self._live()):
                 if not node.is_done:
                     self._run([node], lingers=False, regrets=regrets)
+        self._least_used, self._largest = math.inf, 0
 
     def rest(self, *, regrets: bool = False) -> None:
         """The same, and then it holds nothing. That is its last step, so the event loop may take over at once."""
@@ -282,19 +303,26 @@ class Backlog:
                 node.inputs, node.room = (), None
                 if isinstance(node.error, BaseException) and node.handle is not None:
                     node.error = Failure.of(node.error, self._store.task.name, node.origin.op, node.origin.site)
+                    node.origin.tally.failed += 1
                     node.origin.report(node.error)
             self._deliver(node)
 
     def _sweep(self, group: Sequence[Node], stored: Any) -> BaseException | None:
+        self._is_sweeping = True
         try:
             Sweep(group, stored, self._store, self._buffers).run()
         except BaseException as error:  # A kernel's SystemExit is its own failure too.
             SPARE.spend_on(error)
             self._buffers.clear()
             return error.with_traceback(None)
+        finally:
+            self._is_sweeping = False
         return None
 
     def _deliver(self, node: Node) -> None:
+        if node.handle is not None and not node.is_counted:
+            node.origin.tally.ran += node.error is None
+            node.is_counted = True
         if node.kind is Kind.SINK:
             node.inputs = ()
         elif node.is_done and node.handle is not None and self._is_live(node):

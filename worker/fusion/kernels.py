@@ -25,9 +25,17 @@ def ignores_cuts(op: Op, operands: Sequence[Any], dtype: DType) -> bool:
         return False
     if op.name == "pow" and getattr(operands[1], "shape", None):
         return False
+    if op.name == "clip" and len(operands) == 3 and any(getattr(x, "shape", None) for x in operands[1:]):
+        return False  # The loop for constant bounds keeps a zero's own sign, and the other takes the bound's.
+    if op.name == "astype" and dtype.kind == "u" and dtype.itemsize >= 4 and _kind(operands[0]) in "fc":
+        return False  # Vector instructions make something else of a number that does not fit.
     if op.name == "abs" and np.iscomplexobj(operands[0]):
         return False
     return dtype.char not in "eFD" or (op.name in _EXACT and (dtype.char == "e" or op.name not in _COMPLEX_PRODUCTS))
+
+
+def _kind(x: Any) -> str:
+    return np.result_type(getattr(x, "dtype", x)).kind
 
 
 def is_exact(op: Op, dtype: DType) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from farhand.ops.base import DType, Shape
 from farhand.ops.layouts import Cuts
 from farhand.protos.errors import FailedInputError, Failure
+from farhand.worker.monitoring.counters import Tally
 
 Piece = tuple[int, NDArray[Any]]
 
@@ -29,10 +30,11 @@ class Source(NamedTuple):
 class Origin(NamedTuple):
     op: str
     site: int
-    report: Callable[[Failure], object]  # It is told if the op fails.
+    tally: Tally
+    report: Callable[[Failure], object] = id  # It is told if the op fails.
 
 
-_NOWHERE = Origin("", 0, id)
+_NOWHERE = Origin("", 0, Tally())
 
 
 class Kind(enum.IntEnum):
@@ -79,6 +81,7 @@ class Node:
     room: Any = None  # Keeps its result's place under a memory limit.
 
     has_run: bool = False
+    is_counted: bool = False
     value: Any = None
     source: Source | None = None
     pieces: Sequence[Piece] = ()  # Only a view needs its input's.

@@ -16,9 +16,6 @@ class Tally:
     ran: float = 0.0  # Exact up to 2**53, and cheaper to add to than an int, which has no free list.
     failed: int = 0
 
-    def count_failure(self, _: object) -> None:
-        self.failed += 1
-
 
 @dataclass
 class Counters:

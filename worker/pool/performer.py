@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farhand.protos import pools, wire
-from farhand.protos.errors import CancelledError, FailedInputError, Failure, NotFoundError
+from farhand.protos.errors import CancelledError, Error, FailedInputError, Failure, NotFoundError
 from farhand.protos.instructions import Replay, RunOnPool
 from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import UNKNOWN_OP, Executor, cancelled, settle
@@ -103,7 +103,10 @@ class Performer:
             if self._mail.has_ended(order.team) or not backlog.admits(way.nbytes):
                 return False
             if (made := way.repeat(store, order.operands)) is not None:
-                self._put_off(seat, known, order, made)
+                try:
+                    self._put_off(seat, known, order, made)
+                except (Error, MemoryError):  # It has no room, which uneven cuts can hide from `admits`.
+                    return False
             return made is not None
         if backlog.node_of(order.operands[0]) if known.may_fuse else None:
             return False  # A view of it waits too, and so must not settle what is owed.
@@ -145,13 +148,11 @@ class Performer:
         notify, notice = self._notify, (pools.FAILED, seat.number, order.position)
 
         def report(failure: Failure) -> None:
-            tally.failed += 1
             notify((*notice, failure))
 
         handles = [x for scalar, x in zip(known.scalars, order.operands, strict=True) if not scalar]
-        backlog.add(node, order.outputs[0], Origin(known.name, order.site, report), handles)
+        backlog.add(node, order.outputs[0], Origin(known.name, order.site, tally, report), handles)
         backlog.then(seat.post.end_op)
-        tally.ran += 1
 
     def _conclude(
         self,

@@ -35,6 +35,7 @@ class Room:
 
     def wait(self, shortfall: Callable[[], int]) -> None:
         """Returns once nothing is lacking, or too little is about to be freed. It raises if the work is cancelled."""
+        self._executor.give_room()
         while not self._verdicts.empty():
             self._release(self._verdicts.get()[0])
         stalled: set[int] = set()
