@@ -73,7 +73,7 @@ class Map(NamedTuple):
 
 
 class Send(NamedTuple):
-    """Keeps these values as a bundle under `pin`, for the session with the serial `receiver`."""
+    """Keeps these values as a bundle under `pin`, and tells the session with the serial `receiver`, unless it is 0."""
 
     pin: int
     handles: Sequence[int]

@@ -170,7 +170,7 @@ class TaskPlace(Place):
         source.receivers.add(target)
         watched = None if source.budget is None else source.pins.add(pin, target)
         first = _tick()
-        source.submit(Send(pin.id, [value.id for value in values], target.serial))
+        source.submit(Send(pin.id, [value.id for value in values], target.serial if load is target.small else 0))
         _tick()
         source.context.unflushed.add(source)
         load.issued = mark = load.issued + (

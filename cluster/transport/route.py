@@ -79,8 +79,10 @@ class Route:
         *,
         writable: bool = False,
         following: Sequence[int] = (),
+        in_place: bool = False,
     ) -> Delivery:
-        return self._first(lambda transport: transport.pull(pin, allocate, writable=writable, following=following))
+        """`in_place` passes over shared memory, whose arrays are not those that `allocate` gives."""
+        return self._first(lambda way: way.pull(pin, allocate, writable=writable, following=following), int(in_place))
 
     def interrupt(self, error: Error | None) -> None:
         for transport in self._transports:
@@ -90,8 +92,8 @@ class Route:
         for transport in self._transports:
             transport.close()
 
-    def _first(self, attempt: Callable[[Transport], T]) -> T:
-        for transport in self._transports[:-1]:
+    def _first(self, attempt: Callable[[Transport], T], start: int = 0) -> T:
+        for transport in self._transports[start:-1]:
             try:
                 return attempt(transport)
             except RouteUnavailableError:

@@ -11,6 +11,8 @@ from pools.thread_team import Crew, Split, perform, same_bits
 import farhand as fh
 from farhand.cluster.transport.route import Route
 from farhand.ops.layouts import Options
+from farhand.worker.pool import layout, team
+from farhand.worker.storage.memory import owner
 
 from faults import MIB, choose_transport
 from support import free_ports
@@ -46,7 +48,7 @@ def test_a_sum_has_the_same_bits_on_any_number_of_tasks(crew, name, blocks, rows
 def test_a_sum_takes_rounds_and_letters_by_the_logarithm_of_the_tasks(crew, monkeypatch, size):
     letters, plain = {rank: [] for rank in range(size)}, thread_team.Post.exchange
 
-    def exchange(post, given):
+    def exchange(post, given, into=None):
         letters[post.rank].append(len(given))
         return plain(post, given)
 
@@ -107,3 +109,46 @@ def test_edge_rows_of_middling_size_are_pushed(pool, monkeypatch):
     monkeypatch.setattr(Route, "pull", lambda *given, **options: (pulls.append(given), plain(*given, **options))[1])
     assert fh.sum(x[1:] + x[:-1]).item() == 10 * MIB // 16
     assert not pulls
+
+
+TURNS = {
+    "rows to columns": (lambda x: x, 1),
+    "a transpose": (lambda x: x.T, 0),
+    "uneven and reversed": (lambda x: x[1300:200:-1, ::-1], 1),
+    "a task without rows": (lambda x: x[:900], 1),
+    "short pieces": (lambda x: x[1:] - x[:-1], 1),
+    "three axes": (lambda x: x.reshape(1500, 30, 50), 2),
+    "other axes out of order": (lambda x: x.reshape(1500, 30, 50).swapaxes(1, 2), 1),
+    "one column each": (lambda x: x.reshape(-1, 3), 1),
+    "a task without columns": (lambda x: x.reshape(-1, 2), 1),
+}
+
+
+@pytest.mark.parametrize(("view", "axis"), TURNS.values(), ids=TURNS)
+def test_a_change_of_axis_between_hosts_gives_the_same_values(pool, monkeypatch, view, axis):
+    monkeypatch.setattr(team, "ROUND_BYTES", MIB)
+    turned = fh.resplit(view(square(pool, 1500)), axis)
+    np.testing.assert_array_equal(turned.numpy(), view(np.arange(1500**2).reshape(1500, 1500)))
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T])
+def test_between_hosts_it_is_one_round_that_is_read_into_place(pool, monkeypatch, view):
+    monkeypatch.setattr(team, "ROUND_BYTES", MIB)
+    x, pulled, plain = view(square(pool, 1500)), [], Route.pull
+    x[0, 0].item()
+
+    def pull(*arguments, **options):
+        delivery = plain(*arguments, **options)
+        pulled.append({owner(item).nbytes for item in delivery.items})
+        return delivery
+
+    monkeypatch.setattr(Route, "pull", pull)
+    fh.resplit(x, 1 - x.debug_info().axis)[0, 0].item()
+    assert pulled == [{x.size * 8 // 3}] * 6
+
+
+def test_strips_that_are_read_into_the_wrong_place_are_put_right(pool, monkeypatch):
+    monkeypatch.setattr(team, "ROUND_BYTES", MIB)
+    monkeypatch.setattr(layout, "_may_stream", lambda team, x: True)
+    turned = fh.resplit(square(pool, 1500).reshape(1500, 30, 50).swapaxes(1, 2), 1)
+    np.testing.assert_array_equal(turned.numpy(), np.arange(1500**2).reshape(1500, 30, 50).swapaxes(1, 2))

@@ -32,7 +32,10 @@ class Post:
     def __init__(self, rank, boxes):
         self.rank, self.boxes, self.turn, self.sent = rank, boxes, 0, 0
 
-    def exchange(self, letters):
+    def spans_hosts(self):
+        return False
+
+    def exchange(self, letters, into=None):
         self.turn += 1
         for other, arrays in letters.items():
             assert other != self.rank and all(type(array) is np.ndarray for array in arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from farhand.ops.dtypes import detached
 from farhand.ops.layouts import Cuts, Span, overlap
+from farhand.protos import forms
+from farhand.protos.encoding import Allocator
 from farhand.worker.pool.part import Part, Piece, cut, laid_end_to_end, resized
 from farhand.worker.pool.team import Team
 
@@ -73,8 +76,10 @@ def own(team: Team, x: Part) -> Part:
 
 
 def _turned(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
-    pieces = []
-    for spans in team.rounds(cuts, x.nbytes):
+    pieces, rounds = [], team.rounds(cuts, x.nbytes)
+    if len(rounds) > 1 and _may_stream(team, x):
+        return _streamed(team, x, axis, cuts)
+    for spans in rounds:
         start, stop = spans[team.rank]
         letters = [[cut(array, axis, *span) for array in x.arrays] if span[0] < span[1] else [] for span in spans]
         strips = [strip for arrays in team.all_to_all(letters) for strip in arrays]
@@ -84,3 +89,47 @@ def _turned(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
             pieces.append((start, team.keep(np.concatenate(strips, x.axis) if strips else np.empty(shape, x.dtype))))
         del strips
     return Part(x.shape, x.dtype, axis, cuts, pieces)
+
+
+def _may_stream(team: Team, x: Part) -> bool:
+    """The same on every task. On one host, rounds through shared memory make fewer copies."""
+    is_in_order = all(forms.split(np.moveaxis(array, x.axis, 0))[1] is None for array in x.arrays)
+    heard = np.array([flags for [flags] in team.all_gather([np.array([is_in_order, team.post.spans_hosts()])])])
+    return bool(heard[:, 0].all() and heard[:, 1].any())
+
+
+def _streamed(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
+    """`_turned` in one round, since a link falls idle between two. It needs no room but the result's.
+
+    The old split axis is the slowest in memory, so what each task sends is one stretch of the result.
+    """
+    start, stop = team.span(cuts)
+    shape = resized(x.shape, axis, stop - start)
+    result = team.empty((shape[x.axis], *shape[: x.axis], *shape[x.axis + 1 :]), x.dtype)
+    stretches = [result[a:b] for a, b in team.spans(x.cuts)]
+    letters = [[cut(array, axis, a, b) for array in x.arrays] if a < b else [] for a, b in team.spans(cuts)]
+    into = {rank: _carving(team, stretch) for rank, stretch in enumerate(stretches)}
+    for rank, arrays in team.swap(dict(enumerate(letters)), into).items():
+        strips = [np.moveaxis(array, x.axis, 0) for array in arrays]
+        if not all(_lies_at(strip, stretches[rank][at:]) for at, strip in laid_end_to_end(0, strips, 0)):
+            is_tangled = any(np.may_share_memory(strip, result) for strip in strips)
+            np.concatenate([strip.copy() for strip in strips] if is_tangled else strips, out=stretches[rank])
+    return Part(x.shape, x.dtype, axis, cuts, [(start, np.moveaxis(result, 0, x.axis))])
+
+
+def _carving(team: Team, stretch: NDArray[Any]) -> Allocator:
+    """Gives out the stretch from its start, and new memory for what does not fit, as when a pull starts again."""
+    rest = stretch.reshape(-1)
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        nonlocal rest
+        if (size := math.prod(shape)) > len(rest) or dtype != rest.dtype:
+            return team.memory.allocate(shape, dtype)
+        array, rest = rest[:size], rest[size:]
+        return array.reshape(shape)
+
+    return allocate
+
+
+def _lies_at(strip: NDArray[Any], target: NDArray[Any]) -> bool:
+    return strip.flags.c_contiguous and strip.ctypes.data == target.ctypes.data

@@ -28,13 +28,19 @@ class TeamPost:
         self._has_failed = False
         self.missed: int | None = None  # Once a letter has failed to come: its sender's serial, if this task can tell.
 
-    def exchange(self, letters: Mapping[int, Sequence[Any]]) -> dict[int, list[Any]]:
+    def spans_hosts(self) -> bool:
+        return not self._mail.share_a_host(self._serials)
+
+    def exchange(
+        self, letters: Mapping[int, Sequence[Any]], into: Mapping[int, encoding.Allocator] | None = None
+    ) -> dict[int, list[Any]]:
         """As `team.Post` says."""
         # Each begins with its own successor, so that no member is pulled from by all at once.
         ranks = sorted(letters, key=lambda rank: (rank - self._rank) % len(self._serials))
         large = {rank for rank in ranks if self._write(rank, self._rounds[rank], letters[rank])}
         received = {}
-        with self._mail.expecting({self._serials[x]: self._address(self._rounds[x], self._rank) for x in ranks}):
+        addresses = {self._serials[rank]: self._address(self._rounds[rank], self._rank) for rank in ranks}
+        with self._mail.expecting(addresses, {self._serials[rank]: into[rank] for rank in ranks} if into else {}):
             for rank in ranks:
                 received[rank] = items = self._read(rank, self._rounds[rank])
                 self._rounds[rank] = (self._rounds[rank] + 1) % VOTE

@@ -14,6 +14,7 @@ from farhand.ops import layouts
 from farhand.ops.base import DType, Shape
 from farhand.ops.layouts import Cuts, Options, Span
 from farhand.protos import wire
+from farhand.protos.encoding import Allocator
 from farhand.worker.fusion import tiling
 from farhand.worker.fusion.backlog import Backlog
 from farhand.worker.monitoring.counters import Counters
@@ -33,10 +34,16 @@ def tiles(start: int, stop: int, row_bytes: int, least: int) -> list[Span]:
 
 
 class Post(Protocol):
-    def exchange(self, letters: Mapping[int, Arrays]) -> dict[int, list[NDArray[Any]]]:
+    def spans_hosts(self) -> bool:
+        """Whether letters cross a network, as far as this task can tell."""
+
+    def exchange(
+        self, letters: Mapping[int, Arrays], into: Mapping[int, Allocator] | None = None
+    ) -> dict[int, list[NDArray[Any]]]:
         """Gives each of these ranks its arrays, and waits for theirs.
 
-        Every task calls it at the same point of an op. If one lists another, that one lists it too.
+        Every task calls it at the same point of an op. If one lists another, that one lists it too. Large
+        letters are read into what `into` allocates for their ranks, if it is given.
         """
 
 
@@ -97,10 +104,12 @@ class Team:
         kept: NDArray[Any] = self.memory.track(np.asarray(array))
         return kept
 
-    def swap(self, letters: Mapping[int, Arrays]) -> dict[int, list[NDArray[Any]]]:
+    def swap(
+        self, letters: Mapping[int, Arrays], into: Mapping[int, Allocator] | None = None
+    ) -> dict[int, list[NDArray[Any]]]:
         """`Post.exchange`, in which a task may list itself."""
         self.backlog.settle()
-        received = self.post.exchange({rank: arrays for rank, arrays in letters.items() if rank != self.rank})
+        received = self.post.exchange({rank: arrays for rank, arrays in letters.items() if rank != self.rank}, into)
         return received | {self.rank: list(letters[self.rank])} if self.rank in letters else received
 
     def all_to_all(self, letters: Iterable[Arrays]) -> list[list[NDArray[Any]]]:

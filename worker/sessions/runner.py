@@ -307,8 +307,6 @@ class Runner:
     def _reach_transfer_point(self, point: TransferPoint) -> None:
         arrival = self.arrivals.reach_point(lambda: self.executor.skipping)
         self.store.unstage(arrival.number)  # It may have come just as the client gave up on that transport.
-        if arrival.sender != CLIENT:
-            self.inbox.forgo(arrival.number)
         self._expect(arrival)
 
     def _expect(self, arrival: Arrival) -> None:

@@ -84,6 +84,7 @@ class Mail:
         self._expected: dict[int, Address] = {}  # In this exchange, by sender, until somebody pulls them.
         self._errands: dict[int, Errand] = {}  # By sender.
         self._notices: deque[int] = deque()  # The senders of those that came since the exchange last looked.
+        self._into: Mapping[int, encoding.Allocator] = {}
         self._is_abandoned = False
         self._is_awaited = False  # Whether a pull may be waiting for the next letter.
         self._sockets = LetterSockets(pulls, self._deliver_directly)
@@ -149,6 +150,9 @@ class Mail:
     def reaches(self, sender: int) -> bool:
         return self._pulls.reaches(sender)
 
+    def share_a_host(self, serials: Sequence[int]) -> bool:
+        return self._pulls.share_a_host(serials)
+
     def close(self) -> None:
         self._sockets.close()
         with self._lock:
@@ -197,11 +201,13 @@ class Mail:
                 self._written.pop(pin, None)
 
     @contextlib.contextmanager
-    def expecting(self, letters: Mapping[int, Address]) -> Iterator[None]:
+    def expecting(self, letters: Mapping[int, Address], into: Mapping[int, encoding.Allocator]) -> Iterator[None]:
         """For a block that reads these senders' letters. While it reads one, it pulls those that prove to be large.
 
-        Not under a memory limit, since only the session's thread can wait for room.
+        Not under a memory limit, since only the session's thread can wait for room. What is pulled from a sender in
+        `into` goes where its allocator says.
         """
+        self._into = into
         if len(letters) > 1 and self._executor.store.memory.limit is None:
             with self._lock:
                 self._expected = dict(letters)
@@ -218,6 +224,7 @@ class Mail:
                 while self._errands:
                     self._errands.popitem()[1].join()
                 self._is_abandoned = False
+            self._into = {}
 
     def read(self, address: Address, sender: int) -> list[Item]:
         """Waits for a letter, or for the failure that stands in for it. A cancel does not end the wait."""
@@ -274,8 +281,9 @@ class Mail:
         return self._errands.pop(sender).result()
 
     def _pull(self, address: Address, sender: int) -> Delivery:
-        allocate = self._executor.store.memory.allocate
-        return self._pulls.pull(sender, address.pin, math.inf, allocate, lambda: self._is_unwanted(address))
+        allocate = self._into.get(sender, self._executor.store.memory.allocate)
+        unwanted = functools.partial(self._is_unwanted, address)
+        return self._pulls.pull(sender, address.pin, math.inf, allocate, unwanted, in_place=sender in self._into)
 
     def _await_push(self, address: Address, sender: int, seconds: float) -> tuple[memoryview, str] | None:
         deadline, self._waiting = time.monotonic() + seconds, True

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import grpc
 
+from farhand.cluster.specs.address import split_address
 from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.interface import Delivery, Endpoint
 from farhand.cluster.transport.route import Route
@@ -57,6 +58,7 @@ class Pulls:
         unwanted: Callable[[], bool],
         final: Callable[[], bool] = lambda: True,
         following: Sequence[int] = (),
+        in_place: bool = False,
     ) -> Delivery:
         """Waits for a bundle, or raises why it cannot come.
 
@@ -77,7 +79,7 @@ class Pulls:
         assert route is not None
         try:
             with SPARE.guarding(allocate) as guarded:
-                delivery = route.pull(pin, guarded, following=following)
+                delivery = route.pull(pin, guarded, following=following, in_place=in_place)
         except UnavailableError as error:
             with self._lock:
                 if final():
@@ -92,6 +94,11 @@ class Pulls:
         if self.faults.armed and final():
             self.faults.during("transfer")
         return delivery
+
+    def share_a_host(self, serials: Sequence[int]) -> bool:
+        """Whether these sessions look as if they could pass memory to each other."""
+        peers = [peer for peer in map(self.peers.get, serials) if peer is not None]
+        return all(peer.local_socket for peer in peers) and len({split_address(x.address)[0] for x in peers}) <= 1
 
     def reaches(self, serial: int) -> bool:
         """Asks that peer now, and does not wait long."""
