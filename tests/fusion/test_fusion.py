@@ -197,3 +197,12 @@ def test_where_picks_the_very_bits(ctx, place, dtype):
     x, y, condition = (fh.asarray(each, device=place) for each in (a, b, mask))
     found = fh.fetch([fh.where(condition, x, y), fh.where(condition, 3, y), fh.where(~condition, x, True)])
     assert bits(found) == bits([np.where(mask, a, b), np.where(mask, 3, b), np.where(~mask, a, True)])
+
+
+def test_a_call_that_a_pool_has_seen_before_gives_what_it_gave_then(ctx):
+    for shape in ((5, 0), (0, 5), (5, 1), (70, 3)):
+        array = np.arange(np.prod(shape), dtype=float).reshape(shape)
+        x = fh.resplit(fh.asarray(array, device=ctx.pool()), 0)
+        for _ in range(3):
+            for f in (lambda x: x.T, lambda x: x.T * 2, lambda x: (x + 1).T, lambda x: x.T @ (x @ x.sum(0))):
+                np.testing.assert_array_equal(f(x).numpy(), f(array), strict=True)

@@ -142,14 +142,16 @@ class Executor:
     def run(self, batch: Sequence[Any]) -> None:
         """An op's failure goes to its outputs. What this raises is the client's breach of the protocol."""
         # The hot path: plain and repetitive, because each call or lookup here is paid per op. It reads `RunOp.flat`.
-        resident, absent, free = self.store.resident, self.store.absent, self.store.free
+        store = self.store
+        resident, absent, recyclable, free = store.resident, store.absent, store.recyclable, store.free
         # A fault is looked for once a batch. One that is armed later is not meant for work that was already issued.
         steps, ndarray, watched = self.steps, np.ndarray, self._faults.armed or SPARE.spent
         self._batch = batch
         self._cursor = cursor = iter(batch)
         for code, item in zip(cursor, cursor, strict=True):
             if code == -1:
-                free(item)
+                if recyclable or resident.pop(item, None) is None:  # `Store.free`, whose usual case is written out.
+                    free(item)
             elif code < 0:
                 if absent:
                     self.backlog.before(code)
@@ -272,8 +274,12 @@ class Executor:
                         store.put(given[index], operands[index])
         if not last_use >> target & 1:
             return self._write(step, operands)
-        with store.taking(given[target], operands, target):
+        held = store.resident.pop(given[target], None) is not None  # `Store.taking`, which costs more than a small op.
+        try:
             return self._write(step, operands)
+        finally:
+            if held:
+                store.resident[given[target]] = operands[target]
 
     def _write(self, step: Step, operands: list[Any]) -> Any:
         if step.overwrite is None:

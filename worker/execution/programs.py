@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from farhand.protos import encoding
 from farhand.protos.instructions import Define, RunProgram
 from farhand.worker.execution.executor import Executor, Step
@@ -26,16 +28,25 @@ class Program:
         self.quick = ops <= _QUICK_OPS and all(call.quick for call in definitions)
 
     def run(self, outer: Executor, call: RunProgram) -> None:
+        # Arrays pass straight between the two tables, since a small step spends much of its time here.
         inner, store = self._inner, self._inner.store
+        own, theirs = store.resident, outer.store.resident
         inner.skipping, inner.recorder, outer.inner = False, outer.recorder, inner
         if outer.skipping:  # Read after `inner` is in sight, so that a cancel reaches it one way or the other.
             inner.skipping = True
         for slot, handle in zip(self._arrays, call.arrays, strict=True):
-            store.put(slot, outer.store.get(handle))
-        store.resident.update(zip(self._numbers, call.numbers, strict=True))
+            if handle in theirs:
+                own[slot] = theirs[handle]
+            else:
+                store.put(slot, outer.store.get(handle))
+        own.update(zip(self._numbers, call.numbers, strict=True))
         inner.run(self._batch)
-        inner.backlog.rest()
+        if store.absent:
+            inner.backlog.rest()
         for slot, handle in zip(self._outputs, call.outputs, strict=True):
-            outer.put(handle, store.get(slot))
+            if type(value := own.get(slot)) is np.ndarray:
+                theirs[handle] = value
+            else:
+                outer.put(handle, store.get(slot))
         outer.inner = inner.recorder = None
         store.clear()

@@ -130,7 +130,7 @@ class Performer:
         if (stage := shortcuts.stage_of(known, operands, result, *sizes)) is not None:
             seat.remember(order.call, known, stage)
         demand: Any = getattr(result, "demand", None)
-        self._put_off(seat, known, order, demand.node if demand else result)
+        self._put_off(seat, known, order, result if type(result) is Owed else demand.node)
         return True
 
     def _pay(self, seat: Seat, known: calls.Known, order: RunOnPool, owed: Owed) -> None:

@@ -1,4 +1,4 @@
-"""Every value that one context holds on a task, by its handle. It is the only place that frees one."""
+"""Every value that one context holds on a task, by its handle."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ def kernel_of(known: Known) -> Callable[..., Any] | None:
     """For a small op on whole arrays that has no effect but its one result, or for a transpose."""
     if known.call is not None and known.plan.algorithm == "view" and known.call.op.name in _TRANSPOSES:
         step, [axis] = windows.Step(known.call.op.name, known.call.attrs), known.call.axes
-        if axis is not None:
+        if axis is not None and known.call.operands[0].size:  # An empty result is laid out anew.
             return functools.partial(shapes.transposed, order=windows.permutation(step, known.call.operands[0].ndim))
     if known.call is None or not known.alone or known.nbytes >= wire.LARGE_BYTES or len(known.call.results) != 1:
         return None
