@@ -115,6 +115,20 @@ def test_grpc_carries_the_rest_when_the_port_falls_silent(reroute, way):
     assert 0 < by_tcp(context, way) - before < LARGE.nbytes
 
 
+@pytest.mark.parametrize("then", ["cut", "silence"])
+def test_a_view_resumes_in_the_middle_of_one_of_its_pieces(reroute, then):
+    valve, whole = reroute.valve, LARGE[: 6000 * 1001].reshape(6000, 1001)
+    reroute(valve.address, failure_timeout=4)
+    view = fh.reshape(fh.arange(whole.size, device=TASK_0), whole.shape)[:, :-2]
+    valve.shut_after(5 * MIB)
+    wait = Background(view.numpy)
+    assert valve.shut.wait(TIMEOUT)
+    if then == "cut":
+        valve.cut()
+        valve.heal()
+    assert np.array_equal(wait.result(TIMEOUT), whole[:, :-2])
+
+
 @EVERY_WAY
 def test_a_closed_port_is_passed_over(reroute, way):
     with refusing_address() as address:
