@@ -64,7 +64,7 @@ class Server:
 
     `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. `allow_code` lets
     clients use `fh.call`, and `plugins` are loaded into this process. `data_dirs` are the folders that
-    `fh.load`, `fh.save` and `fh.glob` may use. `threads` sizes the BLAS pool and `cpus` (`[0, 1]` or `"0-3,8"`) sets
+    `fh.load`, `fh.save` and `fh.glob` may use. `threads` is for tiles and BLAS, and `cpus` (`[0, 1]` or `"0-3,8"`) sets
     the CPU affinity, both for this whole process, until `stop`. `metrics_port` serves Prometheus metrics on the same
     host, over plain HTTP and with no token; 0 picks a free port. `data_port` fixes the second port on that
     host, over which arrays travel, so that a firewall can name it. By default it is any free one.
