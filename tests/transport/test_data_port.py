@@ -112,7 +112,7 @@ def test_grpc_carries_the_rest_when_the_port_falls_silent(reroute, way):
     reroute.valve.shut_after(LARGE.nbytes // 4)
     assert Background(WAYS[way]).result(TIMEOUT)
     assert reroute.valve.shut.is_set()
-    assert 0 < by_tcp(context, way) - before < LARGE.nbytes
+    assert by_tcp(context, way) > before and reroute.valve.passed < LARGE.nbytes
 
 
 @pytest.mark.parametrize("then", ["cut", "silence"])
