@@ -269,12 +269,13 @@ def test_it_can_be_turned_off(monkeypatch):
 def test_a_closed_context_leaves_no_connection(pair):
     def open_sockets():
         links = (link for task in (TASK_0, TASK_1) for link in psutil.Process(pair.pid(task)).net_connections())
-        return [link for link in links if link.status != psutil.CONN_LISTEN]
+        return {(link.laddr, link.raddr) for link in links if link.status != psutil.CONN_LISTEN}
 
+    earlier = open_sockets()
     with fh.connect(pair):
         assert all(move() for move in WAYS.values())
-        assert open_sockets()
-    wait_until(lambda: not open_sockets())
+        assert open_sockets() - earlier
+    wait_until(lambda: open_sockets() <= earlier)
 
 
 def test_copies_that_queue_are_asked_for_ahead(reroute, gate):
