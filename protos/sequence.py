@@ -42,9 +42,9 @@ class Outgoing(Generic[T]):
         self._sent = max(self._sent, self.acknowledged)
         return [self.kept.popleft() for _ in range(count)]
 
-    def rewind(self) -> None:
-        """Starts a new stream."""
-        self._sent = self.acknowledged
+    def rewind(self, seen: int = 0) -> None:
+        """Starts a new stream, which need not carry what the receiver is known to have `seen`."""
+        self._sent = max(self.acknowledged, min(seen, self.acknowledged + len(self.kept)))
 
 
 class Incoming:

@@ -97,10 +97,12 @@ class Outbox:
         self._wake_sender()
 
     def resume_after(self, number: int) -> None:
-        """For the carrier, whose new connection has been told how many chunks the worker has."""
+        """For the carrier, whose new connection has been told how many chunks the worker has.
+
+        They stay in the window, since the worker may only have queued them.
+        """
         with self._changed:
-            self._chunks.acknowledge(number)
-            self._chunks.rewind()
+            self._chunks.rewind(number)
 
     def await_chunk(self, is_wanted: Callable[[], bool]) -> tuple[int, NDArray[Any]] | None:
         """For the carrier. `is_wanted` is asked again at each `stir`."""

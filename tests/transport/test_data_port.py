@@ -17,10 +17,11 @@ from farhand.cluster.security.access import Access
 from farhand.cluster.transport import data_port, staging, tcp_socket
 from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.tcp_socket import ThreadConnection, finish
+from farhand.protos import wire
 from farhand.protos.instructions import Send
 from farhand.protos.worker_pb2 import PullRequest
 
-from faults import MIB, Background, Valve, gated_cluster, ramp
+from faults import MIB, Background, Valve, choose_transport, gated_cluster, ramp
 from support import TASK_0, TASK_1, free_ports, refusing_address, wait_until
 
 LARGE = ramp(48 * MIB)
@@ -127,6 +128,30 @@ def test_a_view_resumes_in_the_middle_of_one_of_its_pieces(reroute, then):
         valve.cut()
         valve.heal()
     assert np.array_equal(wait.result(TIMEOUT), whole[:, :-2])
+
+
+def test_an_upload_that_waits_its_turn_outlasts_any_number_of_changes_of_transport(monkeypatch, gate):
+    choose_transport(monkeypatch, "data port")
+    monkeypatch.setattr(data_port, "_SHORT_REST", 0)
+    with gated_cluster(1, memory_limit="1GiB") as cluster, fh.connect(cluster, failure_timeout=100) as context:
+        session, data = session_of(context), ramp(4 * wire.WINDOW_CHUNKS * wire.CHUNK_BYTES)
+        outbox = session.route.outbox
+        gate.hold(fh.ones(1, device=TASK_0))  # Under a limit, the worker takes no chunk until this has ended.
+        uploads = []
+        for given in (data, *[data[:MIB]] * 3):
+            uploads.append(fh.asarray(given, device=TASK_0))
+            carrier = wait_until(lambda: outbox.carrier)
+            wait_until(lambda carrier=carrier: carrier._delivered >= 0)
+            while outbox.carrier is carrier:  # It gives up at the first connection that got nothing through.
+                attempt = carrier._attempt
+                carrier.hang_up()
+                wait_until(lambda carrier=carrier, attempt=attempt: not outbox.carrier or carrier._attempt > attempt)
+            wait_until(
+                lambda: session.gone or (outbox._chunks.all_taken and len(outbox._chunks.kept) == wire.WINDOW_CHUNKS)
+            )
+            assert not session.gone
+        gate.open()
+        assert all(np.array_equal(x.numpy(timeout=TIMEOUT), data[: x.size]) for x in uploads)
 
 
 @EVERY_WAY
