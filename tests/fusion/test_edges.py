@@ -1,7 +1,11 @@
 """Where fusion could show after all: in odd bits, in the count of a failed chain, and in the memory that it holds."""
 
+import contextlib
+import gc
 import inspect
 import sys
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -9,8 +13,9 @@ import pytest
 import farhand as fh
 from farhand.errors import InvalidArgumentError, ResourceExhaustedError
 from farhand.protos.wire import KIB, MIB
+from farhand.worker.threads.workers import Workers
 
-from support import TASK_0
+from support import TASK_0, wait_until
 
 SIZE = 40 * MIB
 
@@ -106,3 +111,22 @@ def test_a_memory_limit_refuses_just_the_op_when_one_task_has_all_the_rows():
         with refused_at(lines[2][1]):
             fh.max(lines[2][0]).item()
         assert lines[1][0][0].item() == -1
+
+
+def test_a_helper_thread_that_fails_lets_go_of_its_arrays_without_the_collector():
+    workers, arrays, begun = Workers(2), [], threading.Event()
+
+    def fail():
+        arrays.append(weakref.ref(array := np.ones(1)))
+        begun.set()
+        raise MemoryError(len(array))
+
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            workers.run([lambda: begun.wait(20), fail])
+            pytest.fail("the error was lost")
+        wait_until(lambda: arrays[0]() is None)
+    finally:
+        gc.enable()
+        workers.close()

@@ -1,7 +1,9 @@
 """What it costs for many tasks to talk, in rounds and in letters."""
 
+import gc
 import math
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ from farhand.cluster.transport.route import Route
 from farhand.ops.layouts import Options
 from farhand.worker.pool import layout, team
 from farhand.worker.storage.memory import owner
+from farhand.worker.transfers.mail import Mail
+from farhand.worker.transfers.pulls import Pulls
 
 from faults import MIB, choose_transport
-from support import free_ports
+from support import free_ports, wait_until
 
 MOST = 70
 SUMS = {
@@ -101,6 +105,40 @@ def test_one_large_letter_that_cannot_be_had_fails_the_op_and_no_later_one(pool,
     with pytest.raises(MemoryError, match="planted"):
         fh.resplit(x, 1).numpy(timeout=30)
     np.testing.assert_array_equal(fh.resplit(x, 1).numpy(timeout=30), np.arange(1500**2).reshape(1500, 1500))
+
+
+@pytest.mark.parametrize("step", ["wait", "dial", "pull"])
+def test_an_exchange_that_fails_lets_go_of_its_arrays_without_the_collector(pool, monkeypatch, step):
+    monkeypatch.setattr(team, "ROUND_BYTES", MIB)
+    x, results, everyone = square(pool, 1500), [], threading.Barrier(3, timeout=20)
+    x[0, 0].item()
+
+    def empty(*arguments, plain=team.Team.empty):
+        results.append(weakref.ref(result := plain(*arguments)))
+        everyone.wait()
+        return result
+
+    def refusal(*arguments):
+        return fh.errors.ResourceExhaustedError("planted") if len(results) == 3 else None
+
+    def pull(*arguments, **options):
+        raise refusal()
+
+    monkeypatch.setattr(team.Team, "empty", empty)
+    if step == "wait":
+        monkeypatch.setattr(Mail, "deliver", lambda *given, plain=Mail.deliver: len(results) == 3 or plain(*given))
+        monkeypatch.setattr(Pulls, "obstacle", refusal)
+    elif step == "dial":
+        monkeypatch.setattr(Pulls, "_refusal", refusal)
+    else:
+        monkeypatch.setattr(Route, "pull", pull)
+    gc.disable()
+    try:
+        with pytest.raises(MemoryError, match="planted"):
+            fh.resplit(x, 1).numpy(timeout=30)
+        wait_until(lambda: not any(result() is not None for result in results))
+    finally:
+        gc.enable()
 
 
 def test_edge_rows_of_middling_size_are_pushed(pool, monkeypatch):

@@ -34,8 +34,11 @@ class Workers:
             jobs[0]()
         finally:
             errors = [future.exception() for future in futures if not future.cancel()]
-        for error in filter(None, errors):
-            raise error
+        try:
+            if any(errors):
+                raise next(filter(None, errors))
+        finally:
+            del errors, futures  # This frame would keep an error, and so the jobs' arrays, in a cycle.
 
     def map(self, function: Callable[..., T], arguments: Sequence[Sequence[Any]]) -> list[T]:
         """The function's result for each of these, in order."""

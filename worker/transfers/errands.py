@@ -29,9 +29,12 @@ class Errand:
 
     def result(self) -> Delivery:
         self.join()
-        if isinstance(outcome := self._outcome.pop(), Exception):
-            raise outcome
-        return outcome
+        try:
+            if isinstance(outcome := self._outcome.pop(), Exception):
+                raise outcome
+            return outcome
+        finally:
+            del outcome  # This frame would keep an error, and so its callers' arrays, in a cycle.
 
     def _run(self, pull: Callable[[], Delivery]) -> None:
         show_name(self._thread)

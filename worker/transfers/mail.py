@@ -309,7 +309,7 @@ class Mail:
                 with contextlib.suppress(queue.Empty):
                     self._bell.get(timeout=remaining)
         finally:
-            self._waiting = False
+            self._waiting, error = False, None  # This frame would keep an error, and so the op's arrays, in a cycle.
 
     def _delivery(self, address: Address, sender: int, pushed: tuple[memoryview, str] | None) -> Delivery:
         if pushed is not None and pushed[0]:

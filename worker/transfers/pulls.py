@@ -75,7 +75,10 @@ class Pulls:
         if error is not None:
             if route is not None:
                 route.close()  # It may have asked ahead for this bundle.
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # This frame would keep it, and so its callers' arrays, in a cycle.
         assert route is not None
         try:
             with SPARE.guarding(allocate) as guarded:
