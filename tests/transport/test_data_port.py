@@ -21,7 +21,7 @@ from farhand.protos import wire
 from farhand.protos.instructions import Send
 from farhand.protos.worker_pb2 import PullRequest
 
-from faults import MIB, Background, Valve, choose_transport, gated_cluster, ramp
+from faults import MIB, Background, Valve, choose_transport, connect, gated_cluster, ramp
 from support import TASK_0, TASK_1, free_ports, refusing_address, wait_until
 
 LARGE = ramp(48 * MIB)
@@ -152,6 +152,39 @@ def test_an_upload_that_waits_its_turn_outlasts_any_number_of_changes_of_transpo
             assert not session.gone
         gate.open()
         assert all(np.array_equal(x.numpy(timeout=TIMEOUT), data[: x.size]) for x in uploads)
+
+
+def test_a_receiver_that_freezes_does_not_keep_the_senders_memory(monkeypatch):
+    def fits():
+        with contextlib.suppress(fh.errors.ResourceExhaustedError):
+            return fh.arange(12 * MIB, device=TASK_0)[1].item()
+
+    choose_transport(monkeypatch, "data port")
+    with fh.LocalCluster({"worker": 2}, memory_limit=150 * MIB) as cluster, connect(cluster) as context:
+        fault = cluster.inject(TASK_1, "pause", during="transfer")
+        copy = fh.arange(12 * MIB, device=TASK_0).to_device(TASK_1)
+        assert fault.wait(TIMEOUT)
+        context.update_cluster({"worker": [cluster.address(TASK_0)]})
+        del copy
+        wait_until(fits)
+
+
+def test_a_receiver_that_has_been_hung_up_on_for_not_reading_resumes(pair):
+    def pulls():
+        port = int(session_of(context).endpoint.data_address.rpartition(":")[2])
+        links = psutil.Process(pair.pid(TASK_0)).net_connections()
+        return [link for link in links if link.laddr.port == port and link.status == psutil.CONN_ESTABLISHED]
+
+    with fh.connect(pair, failure_timeout=2) as context:
+        fault = pair.inject(TASK_1, "pause", during="transfer")
+        copy = fh.arange(LARGE.size, device=TASK_0).to_device(TASK_1)
+        assert fault.wait(TIMEOUT)
+        try:
+            wait_until(lambda: not pulls())
+        finally:
+            pair.resume(TASK_1)
+        wait_until(lambda: context.is_alive(TASK_1))
+        assert np.array_equal(copy.numpy(timeout=TIMEOUT), LARGE)
 
 
 @EVERY_WAY

@@ -27,6 +27,7 @@ from farhand.worker.transfers import offers
 
 _log = logging.getLogger("farhand.worker")
 _HANDSHAKE = 20.0  # As for gRPC.
+_MAX_STALL = 30.0  # What gRPC's pings give a frozen caller.
 _MAX_REQUEST_BYTES = 256
 _ACCEPT_PAUSE = 0.5
 
@@ -148,11 +149,16 @@ async def _serve_pulls(connection: LoopConnection, session: Session) -> None:
 
 
 async def _answer_pulls(connection: LoopConnection, session: Session, requests: asyncio.Queue[PullRequest]) -> None:
+    async def write(data: bytes | memoryview) -> None:
+        # A frozen caller's kernel keeps the connection, and so the arrays, for ever. One that wakes dials again.
+        async with asyncio.timeout(min(session.failure_timeout, _MAX_STALL)):
+            await connection.write(data)
+
     async def send_head(head: bytes) -> None:
-        await connection.write(COUNT.pack(len(head)) + head)
+        await write(COUNT.pack(len(head)) + head)
 
     async def send(chunk: memoryview) -> None:
-        await connection.write(chunk)
+        await write(chunk)
         session.counters.sent_by[TCP] += len(chunk)
         await asyncio.sleep(0)  # A receiver that keeps up must not keep the loop.
 

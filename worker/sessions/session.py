@@ -72,7 +72,7 @@ class Session:
     """The event loop owns every field. The runner calls only `report` and `offered`, and others `stirred`."""
 
     def __init__(self, key: bytes, task: Task, dialer: Dialer, queries: dict[str, Callable[..., Any]]) -> None:
-        self.key, self.silence = key, dialer.silence
+        self.key, self.silence, self.failure_timeout = key, dialer.silence, dialer.failure_timeout
         self.writer: Writer | None = None
         self.runner = Runner(task, dialer, self, queries)
         self.store, self.counters = self.runner.store, self.runner.counters
