@@ -36,16 +36,22 @@ class PushStream:
             self._news.set()
 
     def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
+        task, self._task = self._task, None  # Its traceback would hold the call in a cycle.
+        if task is not None:
+            task.cancel()
 
     async def _run(self) -> None:
         while True:
             await self._news.wait()
             async with await self._dialer.open_async(self._address) as channel:
                 call = channel.stream_unary(f"/{SERVICE}/Push")(metadata=self._dialer.access.metadata)
-                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+                try:
                     await self._write(call)
+                except (grpc.RpcError, asyncio.InvalidStateError):
+                    pass
+                except asyncio.CancelledError:
+                    await _end(call)
+                    raise
             self._waiting.clear()
             self._bytes = 0
             self._news.clear()
@@ -61,3 +67,11 @@ class PushStream:
                 bundle = self._waiting.popleft()
                 self._bytes -= len(bundle)
                 await call.write(bundle)
+
+
+async def _end(call: grpc.aio.StreamUnaryCall[bytes, bytes]) -> None:
+    """One that is cancelled stays in a cycle within gRPC, and keeps its connection until the collector finds it."""
+    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
+        async with asyncio.timeout(_REDIAL_PAUSE * 10):
+            await call.done_writing()
+            await call

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import ssl
 import threading
 from unittest import mock
@@ -329,11 +330,10 @@ def test_a_closed_context_leaves_no_connection(pair):
         links = (link for task in (TASK_0, TASK_1) for link in psutil.Process(pair.pid(task)).net_connections())
         return {(link.laddr, link.raddr) for link in links if link.status != psutil.CONN_LISTEN}
 
-    earlier = open_sockets()
     with fh.connect(pair):
         assert all(move() for move in WAYS.values())
-        assert open_sockets() - earlier
-    wait_until(lambda: open_sockets() <= earlier)
+        assert open_sockets()
+    wait_until(lambda: not open_sockets())
 
 
 def test_copies_that_queue_are_asked_for_ahead(reroute, gate):
@@ -379,3 +379,11 @@ def test_a_copy_that_is_staged_in_stripes_is_whole_and_private(monkeypatch, has_
     data = np.arange(2503 * 2999, dtype=">i8").reshape(2503, 2999).T
     copy = staging.copied(data, np.dtype(np.int64))
     assert np.array_equal(copy, data) and copy.flags.f_contiguous and not np.shares_memory(copy, data)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+def test_it_binds_an_ipv4_address_that_is_written_as_ipv6():
+    [port] = free_ports(1)
+    before = listening(None)
+    with fh.Server(server_def(port), bind="[::ffff:127.0.0.1]"):
+        assert len(listening(None) - before) == 2

@@ -63,7 +63,7 @@ class DataListener:
     def _bind(self, hosts: Sequence[str], port: int, spared: Collection[int]) -> int:
         for host in hosts:
             family, *_, address = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)[0]
-            both = host == "::" and socket.has_dualstack_ipv6()  # As gRPC takes it.
+            both = (host == "::" or host.startswith("::ffff:")) and socket.has_dualstack_ipv6()  # As gRPC takes it.
             listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=both)
             self._listeners.append(listener)
             listener.setblocking(False)

@@ -305,9 +305,11 @@ class Mail:
                     return None
                 if self._sockets.is_listening:
                     self._sockets.wait(remaining)
-                    remaining = 0
-                with contextlib.suppress(queue.Empty):
-                    self._bell.get(timeout=remaining)
+                    while not self._bell.empty():
+                        self._bell.get()
+                else:
+                    with contextlib.suppress(queue.Empty):
+                        self._bell.get(timeout=remaining)
         finally:
             self._waiting, error = False, None  # This frame would keep an error, and so the op's arrays, in a cycle.
 
