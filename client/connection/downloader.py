@@ -5,9 +5,8 @@ from __future__ import annotations
 import queue
 import threading
 
-import numpy as np
-
 from farhand.client.connection.session import Session
+from farhand.cluster.transport import staging
 from farhand.protos import encoding
 from farhand.protos.errors import CancelledError, Error, Failure, bug
 from farhand.worker.storage.spare import SPARE
@@ -64,7 +63,7 @@ class Downloader:
             if request not in session.requests:
                 break
             try:
-                with SPARE.guarding(np.empty) as allocate:
+                with SPARE.guarding(staging.allocate) as allocate:
                     items = session.route.pull(request, allocate, writable=True).items
                 session.context.counters.bytes_received += encoding.nbytes(items)
                 answer = items[0] if len(items) == 1 else items  # A task's share of a split array may be several.

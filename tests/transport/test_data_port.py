@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -387,3 +388,15 @@ def test_it_binds_an_ipv4_address_that_is_written_as_ipv6():
     before = listening(None)
     with fh.Server(server_def(port), bind="[::ffff:127.0.0.1]"):
         assert len(listening(None) - before) == 2
+
+
+def test_an_uploads_copy_is_used_again_only_once_nothing_holds_it():
+    view = staging.copied(LARGE, LARGE.dtype)[1:]
+    assert not np.shares_memory(staging.allocate(LARGE.shape, LARGE.dtype), view)
+    address = staging.copied(LARGE, LARGE.dtype).ctypes.data
+    decoy = np.empty_like(LARGE)  # It would take the place of a copy that had been freed.
+    assert decoy.ctypes.data != address == staging.allocate(LARGE.shape, LARGE.dtype).ctypes.data
+    copy = staging.copied(LARGE, LARGE.dtype)
+    kept = weakref.ref(copy if copy.base is None else copy.base)
+    del copy
+    wait_until(lambda: kept() is None)
