@@ -298,7 +298,6 @@ def test_the_documented_loop_outlives_a_loss_during_its_restore(tmp_path, monkey
         names = {
             "ctx": context,
             "step": step,
-            "optimizer": 0,
             "images": 0,
             "labels": 0,
             "weights": fh.Variable(0, device=ps),
