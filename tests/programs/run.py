@@ -98,7 +98,7 @@ def _runs_on_numpy(line, namespace):
     try:
         with warnings.catch_warnings(action="error"):
             exec(line, namespace)
-    except (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError, Warning):
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError, ZeroDivisionError, Warning):
         return False
     if all(isinstance(x, np.ndarray | np.generic) and x.size <= MAX_SIZE for x in _live(namespace).values()):
         return True
