@@ -116,3 +116,9 @@ def cluster(_own_cluster):
 def cluster_ctx(_own_cluster):
     """The context on `cluster`."""
     return _own_cluster[1]
+
+
+@pytest.fixture(params=["task", "pool"])
+def place(request, ctx):
+    """A named task, and then a pool, of the module's cluster."""
+    return TASK_0 if request.param == "task" else ctx.pool()

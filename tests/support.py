@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import socket
 import subprocess
 import sys
@@ -99,3 +100,8 @@ class LeakCheck:
         # Python lists a native thread for ever once it has called into the interpreter, running or not.
         ours = (thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
         return [thread for thread in ours if thread not in self._threads]
+
+
+def here():
+    """The caller's line number."""
+    return inspect.currentframe().f_back.f_lineno

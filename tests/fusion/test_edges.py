@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import inspect
 import sys
 import threading
 import weakref
@@ -15,7 +14,7 @@ from farhand.errors import InvalidArgumentError, ResourceExhaustedError
 from farhand.protos.wire import KIB, MIB
 from farhand.worker.threads.workers import Workers
 
-from support import TASK_0, wait_until
+from support import TASK_0, here, wait_until
 
 SIZE = 40 * MIB
 
@@ -24,15 +23,6 @@ SIZE = 40 * MIB
 def shared_cluster():
     with fh.LocalCluster({"worker": 2}, threads=1) as cluster:
         yield cluster
-
-
-@pytest.fixture(params=["task", "pool"])
-def place(request, ctx):
-    return TASK_0 if request.param == "task" else ctx.pool()
-
-
-def here():
-    return inspect.currentframe().f_back.f_lineno
 
 
 def refused_at(line):

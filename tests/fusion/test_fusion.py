@@ -1,7 +1,5 @@
 """Fusion changes no bit, no error's line and no count of ops, and stores only what is wanted."""
 
-import inspect
-
 import numpy as np
 import pytest
 import threadpoolctl
@@ -10,7 +8,7 @@ from fusion import chains
 import farhand as fh
 from farhand.errors import InvalidArgumentError, ResourceExhaustedError
 
-from support import TASK_0, wait_until
+from support import TASK_0, here, wait_until
 
 ROWS = 50_003
 ARRAY = np.random.default_rng(0).normal(size=1 << 19)
@@ -29,11 +27,6 @@ def threaded():
         yield cluster
 
 
-@pytest.fixture(params=["task", "pool"])
-def place(request, ctx):
-    return TASK_0 if request.param == "task" else ctx.pool()
-
-
 def fused(ctx):
     return ctx.read_metric("farhand_fused_ops_total", TASK_0)
 
@@ -44,10 +37,6 @@ def bits(results):
 
 def chain(seed, given, device, after_each=lambda: None):
     return fh.fetch(chains.run(fh, seed, {k: fh.asarray(x, device=device) for k, x in given.items()}, after_each))
-
-
-def here():
-    return inspect.currentframe().f_back.f_lineno
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

@@ -11,6 +11,8 @@ from farhand.ops import layouts, sharding
 from farhand.ops.base import REGISTRY, meta
 from farhand.ops.strides import strides_of
 from farhand.protos import forms
+from farhand.worker.fusion.backlog import Backlog
+from farhand.worker.monitoring.counters import Counters
 from farhand.worker.pool import algorithms, jobs  # noqa: F401
 from farhand.worker.pool.part import Part, cut
 from farhand.worker.pool.team import Team
@@ -81,7 +83,8 @@ class Crew:
             how = _FAILED
             try:
                 with np.errstate(all="ignore"):
-                    found = work(Team(post.rank, size, options, alike, post, self.owners[post.rank]))
+                    owner = self.owners[post.rank]
+                    found = work(Team(post.rank, size, options, alike, post, owner, Backlog(owner.store, Counters())))
                 how = _ENDED
                 return found
             finally:

@@ -89,8 +89,7 @@ class Backlog:
             self._least_used, self._largest = min(self._least_used, used), max(self._largest, nbytes)
             if used - self._least_used > _GROWTH + 2 * self._largest:
                 self.finish(regrets=False)
-            return not SPARE.spent and memory.could_hold(nbytes)
-        if memory.shortfall(nbytes + _SLACK):
+        elif memory.shortfall(nbytes + _SLACK):
             for node in [node for node in self._fresh if not self._is_live(node)]:
                 node.room = None
         return not SPARE.spent and memory.could_hold(nbytes) and not memory.shortfall(nbytes + _SLACK)
@@ -171,7 +170,7 @@ class Backlog:
             self._buffers.drop_spare()
 
     def before(self, code: int) -> None:
-        """The same, for an instruction that is not an op."""
+        """`make_way`, for an instruction that is not an op."""
         if code in _OWN_WAY or BUSY not in self._absent:
             return
         if self._store.memory.limit is not None and (code not in _PASSING or self._store.memory.shortfall(_SLACK)):
@@ -286,16 +285,18 @@ class Backlog:
                 self._deliver(node)
         else:
             del stored
-            self._run_singly(deque(group), group.clear, error)
+            self._run_singly(group, error)
         self._active_at = time.monotonic()
         self.seconds += self._active_at - began
 
-    def _run_singly(self, nodes: deque[Node], forget: Callable[[], None], error: BaseException) -> None:
-        """After a sweep has failed, finds out whose failure that is, as running them in turn would have."""
+    def _run_singly(self, nodes: list[Node], error: BaseException) -> None:
+        """After a sweep has failed, finds out whose failure that is, as running them in turn would have.
+
+        It empties the list as it goes, so that each result is freed after its last use.
+        """
         is_known = len(nodes) == 1
-        forget()
         while nodes:
-            node = nodes.popleft()
+            node = nodes.pop(0)
             node.error = next((x.error for x in node.inputs if type(x) is Node and x.error is not None), None)
             if node.error is None:
                 node.error = error if is_known else self._sweep([node], [node] * (node.kind is not Kind.SINK))

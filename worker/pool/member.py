@@ -66,8 +66,7 @@ class Member:
         owner = variables.TaskContext(store.task, store)  # Its failed updates end with the team.
         owner.in_doubt = self._executor.owner.in_doubt
         post = TeamPost(self._mail, order.team, order.serials, order.rank)
-        team = Team(order.rank, size, options, order.alike, post, owner)
-        team.backlog = backlog = self._executor.backlog
+        team = Team(order.rank, size, options, order.alike, post, owner, backlog := self._executor.backlog)
         self._seats[order.team] = Seat(
             order.team, team, post, self._shelves[order.pool], order.heals, seconds=-backlog.seconds
         )

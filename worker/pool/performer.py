@@ -108,8 +108,8 @@ class Performer:
                 except (Error, MemoryError):  # It has no room, which uneven cuts can hide from `admits`.
                     return False
             return made is not None
-        if backlog.node_of(order.operands[0]) if known.may_fuse else None:
-            return False  # A view of it waits too, and so must not settle what is owed.
+        if known.may_fuse and backlog.node_of(order.operands[0]):
+            return False  # The transpose of a deferred value is put off too.
         backlog.settle()
         if store.memory.limit is not None or self._mail.has_ended(order.team):
             return False

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,11 +81,17 @@ def summed_nodes(team: Team, terms: NDArray[Any]) -> list[Summary]:
 
 def root(team: Team, cuts: Cuts, nodes: Sequence[Sequence[Any]], combine: Combine) -> Any:
     """The value of the whole tree, from each task's `own_nodes`."""
+    return _tree_of(team, cuts, [(range(rank, rank + 1), values) for rank, values in enumerate(nodes)], combine).total()
+
+
+def _tree_of(team: Team, cuts: Cuts, runs: Iterable[tuple[range, Iterable[Any]]], combine: Combine) -> Tree:
+    """From adjacent runs of ranks, each with the values of its largest subtrees that have rows."""
     tree = Tree(combine)
-    for rank, values in enumerate(map(iter, nodes)):
-        for first, count in _subtrees(team.firsts[rank], team.firsts[rank + 1]):
+    for ranks, given in runs:
+        values = iter(given)
+        for first, count in _subtrees(team.firsts[ranks.start], team.firsts[ranks.stop]):
             tree.add(first, count, next(values) if cuts[first] < cuts[first + count] else None)
-    return tree.total()
+    return tree
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,15 +119,14 @@ def from_nodes(job: Job, cuts: Cuts, nodes: list[Summary], combine: Combine, fin
     team, result, axis = job.team, job.result, job.plan.results[0]
     flat = [np.asarray(array) for node in nodes for array in node]
 
+    def summaries(ranks: range, arrays: Summary) -> list[Summary]:
+        subtrees = _subtrees(team.firsts[ranks.start], team.firsts[ranks.stop])
+        count = sum(cuts[a] < cuts[a + n] for a, n in subtrees)
+        width = len(arrays) // max(1, count)
+        return [arrays[at * width : (at + 1) * width] for at in range(count)]
+
     def merged(heard: butterfly.Heard) -> Tree:
-        tree = Tree(combine)
-        for ranks, arrays in heard:
-            subtrees = _subtrees(team.firsts[ranks.start], team.firsts[ranks.stop])
-            width = len(arrays) // max(1, sum(cuts[a] < cuts[a + n] for a, n in subtrees))
-            values = (arrays[at : at + width] for at in itertools.count(0, width))
-            for first, count in subtrees:
-                tree.add(first, count, next(values) if cuts[first] < cuts[first + count] else None)
-        return tree
+        return _tree_of(team, cuts, [(ranks, summaries(ranks, arrays)) for ranks, arrays in heard], combine)
 
     def merged_nodes(heard: butterfly.Heard) -> Summary:
         return [np.asarray(x) for _, _, node in merged(heard).nodes if node is not None for x in node]

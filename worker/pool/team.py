@@ -17,7 +17,6 @@ from farhand.protos import wire
 from farhand.protos.encoding import Allocator
 from farhand.worker.fusion import tiling
 from farhand.worker.fusion.backlog import Backlog
-from farhand.worker.monitoring.counters import Counters
 from farhand.worker.storage.variables import TaskContext
 
 Arrays = Sequence[NDArray[Any]]
@@ -50,11 +49,13 @@ class Post(Protocol):
 class Team:
     """It belongs to the thread that runs the session's batches."""
 
-    def __init__(self, rank: int, size: int, options: Options, alike: bool, post: Post, owner: TaskContext) -> None:
+    def __init__(
+        self, rank: int, size: int, options: Options, alike: bool, post: Post, owner: TaskContext, backlog: Backlog
+    ) -> None:
         """`alike` says that all its tasks round alike."""
         self.rank, self.size, self.options, self.alike, self.post, self.owner = rank, size, options, alike, post, owner
         self.store, self.memory = owner.store, owner.task.memory
-        self.backlog = Backlog(owner.store, Counters())  # A member puts its session's here.
+        self.backlog = backlog
         self.firsts = layouts.first_blocks(options.blocks, size)
         self.blocks = range(self.firsts[rank], self.firsts[rank + 1])
 
