@@ -71,7 +71,7 @@ class PushStream:
 
 async def _end(call: grpc.aio.StreamUnaryCall[bytes, bytes]) -> None:
     """One that is cancelled stays in a cycle within gRPC, and keeps its connection until the collector finds it."""
-    with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
+    with contextlib.suppress(grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError, TimeoutError):
         async with asyncio.timeout(_REDIAL_PAUSE * 10):
             await call.done_writing()
             await call
