@@ -29,6 +29,10 @@ if _typing.TYPE_CHECKING:
     from farhand import testing as testing
     from farhand._custom_ops import register_op as register_op
     from farhand._namespace import *  # noqa: F403
+    from farhand._numpy.arranging import *  # noqa: F403
+    from farhand._numpy.missing import *  # noqa: F403
+    from farhand._numpy.pointwise import *  # noqa: F403
+    from farhand._numpy.statistics import *  # noqa: F403
     from farhand.client.arrays.array import DebugInfo as DebugInfo
     from farhand.client.arrays.fetch import fetch as fetch
     from farhand.client.arrays.files import glob as glob
@@ -121,7 +125,15 @@ _HOMES = {
 
 
 def _public() -> list[str]:
-    return _builtins.sorted([*_MODULES, *_HOMES, *_importlib.import_module("farhand._namespace").__all__])
+    return _builtins.sorted([*_MODULES, *_HOMES, *_standard(), *_numpys()])
+
+
+def _standard() -> list[str]:
+    return _builtins.list(_importlib.import_module("farhand._namespace").__all__)
+
+
+def _numpys() -> dict[str, object]:
+    return _builtins.dict(_importlib.import_module("farhand._numpy").PUBLIC)
 
 
 def _load_client() -> None:
@@ -146,8 +158,12 @@ if not _typing.TYPE_CHECKING:
             found = _importlib.import_module("farhand.protos.version").VERSION
         elif name == "__all__":
             found = _public()
-        elif (not name.startswith("_") or name.startswith("__array")) and name in _public():
+        elif (not name.startswith("_") or name.startswith("__array")) and name in _standard():
             found = getattr(_importlib.import_module("farhand._namespace"), name)
+        elif name == "_numpy":
+            found = _importlib.import_module("farhand._numpy")
+        elif not name.startswith("_") and name in _numpys():
+            found = _numpys()[name]
         else:
             raise AttributeError(f"module 'farhand' has no attribute {name!r}")
         if name == "LocalCluster":  # Its user is about to need the client, which can load while the workers do.

@@ -60,7 +60,8 @@ def _store(name: str, result: Any, out: Any) -> Any:
 
 def call_function(xp: ModuleType, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}"
-    translation = _translations(xp).get(name.removeprefix("numpy."))
+    short = name.removeprefix("numpy.")
+    translation = xp._numpy.TRANSLATIONS.get(short) or _translations(xp).get(short)
     if translation is None:
         raise TypeError(f"{name} does not run on tensors; {_CURE}")
     options = {key: value for key, value in options.items() if not (key in _IDLE and _IDLE[key](value))}

@@ -9,8 +9,8 @@ from support import ROOT
 
 CORE = ("client", "cluster", "worker")
 MAX_CIRCLE, MAX_FILES = 6, 25
-# Underscored names that are no class's secret: Python's own, and `xp._apply`, which is the namespace's.
-NOT_FIELDS = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_apply"}
+# Underscored names that are no class's secret: Python's own, and the namespace's `xp._apply` and `xp._numpy`.
+NOT_FIELDS = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_apply", "_numpy"}
 GRPCS = {("cluster/transport/duplex.py", "_channel")}  # That module's docstring gives the reason.
 
 

@@ -1,0 +1,7 @@
+"""Order statistics, histograms and sets."""
+
+from collections.abc import Callable
+from typing import Any
+
+__all__: list[str] = []
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}
