@@ -19,6 +19,7 @@ from farhand.ops import (
     searching,
     special,
 )
+from farhand.ops.extended import arranging, missing, pointwise, statistics  # noqa: F401
 
 __all__ = [
     "creation",

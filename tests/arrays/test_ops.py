@@ -21,20 +21,25 @@ from farhand.ops.base import Op
 
 import op_rows
 import op_rows_linalg
+import rows_arranging
+import rows_missing
+import rows_pointwise
+import rows_statistics
 from op_calls import variations
 from support import TASK_0, TASK_1, task_of
 
 pytestmark = pytest.mark.usefixtures("shared_ctx")
 
-TABLE = op_rows.TABLE | op_rows_linalg.TABLE | op_rows_nn.TABLE
+CHAPTERS = (op_rows_linalg, rows_arranging, rows_missing, rows_pointwise, rows_statistics)
+TABLE = op_rows.TABLE | op_rows_nn.TABLE | {name: row for rows in CHAPTERS for name, row in rows.TABLE.items()}
 QUICK = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 # These add up in another order than NumPy does, so they get moderate values and a tolerance.
-ROUNDED = {"tensordot", "vecdot", *op_rows_linalg.ROUNDED, *op_rows_nn.ROUNDED}
+ROUNDED = {"tensordot", "vecdot", *op_rows_nn.ROUNDED, *(name for rows in CHAPTERS for name in rows.ROUNDED)}
 # Only an error that depends on the values may wait until the result is read.
-LATE = ("negative integer powers", *op_rows_linalg.LATE)
+LATE = ("negative integer powers", *(words for rows in CHAPTERS for words in rows.LATE))
 # What a varied call may be refused for, though NumPy lets it pass.
 STRICTER = {
-    **op_rows_linalg.STRICTER,
+    **{name: words for rows in CHAPTERS for name, words in rows.STRICTER.items()},
     "assign": r"\([1, ]+\) to a selection of shape \(\)",
     "linalg.pinv": "does not support float16",  # NumPy returns early if the matrix is empty.
     "pow": "negative integer powers",
@@ -92,7 +97,7 @@ def resplit(x, axis):
 
 # Where the standard asks for more than NumPy gives.
 REFERENCES = {
-    **op_rows_linalg.REFERENCES,
+    **{name: reference for rows in CHAPTERS for name, reference in rows.REFERENCES.items()},
     **op_rows_nn.REFERENCES,
     "argsort": argsort,
     "diff": lambda x, **options: np.diff(x, **{key: value for key, value in options.items() if value is not None}),

@@ -13,6 +13,7 @@ from farhand.worker.pool import (
     sorting,
     writes,
 )
+from farhand.worker.pool.extended import arranging, missing, pointwise, statistics  # noqa: F401
 
 __all__ = [
     "blockwise",

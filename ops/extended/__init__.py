@@ -1,0 +1,1 @@
+"""The ops behind NumPy's functions beyond the standard, by the chapters of `farhand._numpy`."""

@@ -1,0 +1,7 @@
+"""The op table's rows for the chapter `pointwise`."""
+
+TABLE = {}
+REFERENCES = {}
+STRICTER = {}
+ROUNDED = set()
+LATE = ()

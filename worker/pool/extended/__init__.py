@@ -1,0 +1,1 @@
+"""How the ops in `ops/extended` run on a pool."""

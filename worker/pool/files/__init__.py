@@ -1,0 +1,1 @@
+"""Files on a pool: each task reads and writes its own part."""
