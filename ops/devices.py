@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from farhand.ops import indexing
 from farhand.ops.base import DType, Meta, Op, Shape, define, identity, meta
-from farhand.ops.elementwise import UFUNCS
+from farhand.ops.elementwise import BEYOND_THE_STANDARD, UFUNCS
 from farhand.protos.encoding import DTYPES
 
 CPU = "CPU:0"
@@ -67,7 +67,7 @@ class Accelerator:
     def _natively(
         self, op: Op, kernel: Callable[..., Any], operands: Sequence[Any], attrs: dict[str, Any], inferred: Any
     ) -> list[Resident]:
-        if not op.plugin and op.name.startswith(_HOST_CHAPTERS):
+        if op in BEYOND_THE_STANDARD or (not op.plugin and op.name.startswith(_HOST_CHAPTERS)):
             raise NotImplementedError("its kernel calls NumPy or SciPy")
         xp = self.xp
         expected = inferred if isinstance(inferred, list) else [inferred or (None, None)]

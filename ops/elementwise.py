@@ -1,4 +1,4 @@
-"""Ops that broadcast their operands and work on each element alone. Each is named as the Array API names it.
+"""Ops that broadcast their operands and work on each element alone. Each has its Array API name, or else NumPy's.
 
 A row gives the op's name and, for each operand, its gradient in terms of the result `y` and that result's gradient `g`.
 An op with none gives only integers or booleans.
@@ -19,6 +19,8 @@ from farhand.ops.rules import Input, broadcast, check_fits, from_partials, probe
 
 UFUNCS: dict[np.ufunc, Op] = {}
 """The op that does the work of each NumPy ufunc."""
+BEYOND_THE_STANDARD: set[Op] = set()
+"""Another library's function of the same name need not mean what NumPy's does."""
 
 
 def _elementwise(name: str, *partials: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Op:
@@ -33,6 +35,29 @@ def _elementwise(name: str, *partials: Callable[..., Any], kernel: Callable[...,
     )
     if isinstance(function, np.ufunc):
         UFUNCS[function] = op
+    return op
+
+
+def _numpys(name: str, *partials: Callable[..., Any]) -> Op:
+    BEYOND_THE_STANDARD.add(op := _elementwise(name, *partials))
+    return op
+
+
+def _one_result(ufunc: np.ufunc, index: int, partial: Callable[..., Any] | None = None) -> Op:
+    """Of a ufunc that has two. Only an op with one result fuses."""
+
+    def function(x: Any) -> Any:
+        return ufunc(x)[index]
+
+    op = define(
+        f"{ufunc.__name__}.{index}",
+        lambda xp, x: function(x),
+        lambda x: (shape_of(x), probe(ufunc.__name__, function, x)),
+        gradient=from_partials(partial) if partial else NOT_DIFFERENTIABLE,
+        pattern="elementwise",
+        label=ufunc.__name__,
+    )
+    BEYOND_THE_STANDARD.add(op)
     return op
 
 
@@ -60,9 +85,15 @@ def _over_squared_length(xp: Any, x: Any, other: Any) -> Any:
     return x / length / length
 
 
-def _weight(xp: Any, y: Any, x: Any, other: Any) -> Any:
-    """`exp(x - y)`, but defined at infinities, since log-probabilities are often `-inf`."""
-    return xp.nn.sigmoid(xp.where(xp.isinf(y) & (x == other), 0, x - other))
+def _weight(xp: Any, y: Any, x: Any, other: Any, log_of_base: float = 1) -> Any:
+    """`base ** (x - y)`, but defined at infinities, since log-probabilities are often `-inf`."""
+    gap = xp.where(xp.isinf(y) & (x == other), 0, x - other)
+    return xp.nn.sigmoid(gap if log_of_base == 1 else gap * log_of_base)
+
+
+def _unless_nan(xp: Any, g: Any, x: Any, other: Any, share: Any) -> Any:
+    """For an op that passes over a NaN."""
+    return xp.where(xp.isnan(x), 0, xp.where(xp.isnan(other), g, share))
 
 
 def _pow_for_base(xp: Any, g: Any, y: Any, base: Any, power: Any) -> Any:
@@ -157,6 +188,48 @@ not_equal = _elementwise("not_equal")
 pow = _elementwise("pow", _pow_for_base, _pow_for_power)
 remainder = _elementwise("remainder", _passed, lambda xp, g, y, a, b: -g * (a // b))
 subtract = _elementwise("subtract", _passed, lambda xp, g, y, a, b: -g)
+
+bitwise_count = _numpys("bitwise_count")
+cbrt = _numpys("cbrt", lambda xp, g, y, x: g / (3 * y * y))
+deg2rad = _numpys("deg2rad", lambda xp, g, y, x: g * math.radians(1))
+degrees = _numpys("degrees", lambda xp, g, y, x: g * math.degrees(1))
+exp2 = _numpys("exp2", lambda xp, g, y, x: g * y * math.log(2))
+fabs = _numpys("fabs", lambda xp, g, y, x: g * xp.sign(x))
+rad2deg = _numpys("rad2deg", lambda xp, g, y, x: g * math.degrees(1))
+radians = _numpys("radians", lambda xp, g, y, x: g * math.radians(1))
+rint = _numpys("rint", _flat)
+spacing = _numpys("spacing", _flat)
+
+float_power = _numpys(
+    "float_power", lambda xp, g, y, a, b: _pow_for_base(xp, g, y, xp.astype(a, y.dtype, copy=False), b), _pow_for_power
+)
+fmax = _numpys(
+    "fmax",
+    lambda xp, g, y, a, b: _unless_nan(xp, g, a, b, _share(xp, g, b, a)),
+    lambda xp, g, y, a, b: _unless_nan(xp, g, b, a, _share(xp, g, a, b)),
+)
+fmin = _numpys(
+    "fmin",
+    lambda xp, g, y, a, b: _unless_nan(xp, g, a, b, _share(xp, g, a, b)),
+    lambda xp, g, y, a, b: _unless_nan(xp, g, b, a, _share(xp, g, b, a)),
+)
+fmod = _numpys("fmod", _passed, lambda xp, g, y, a, b: g * xp.round((y - a) / b))
+gcd = _numpys("gcd")
+heaviside = _numpys("heaviside", _flat, lambda xp, g, y, a, b: xp.where(a == 0, g, 0))
+lcm = _numpys("lcm")
+ldexp = _numpys("ldexp", lambda xp, g, y, a, b: xp.ldexp(g, b), _flat)
+logaddexp2 = _numpys(
+    "logaddexp2",
+    lambda xp, g, y, a, b: g * _weight(xp, y, a, b, math.log(2)),
+    lambda xp, g, y, a, b: g * _weight(xp, y, b, a, math.log(2)),
+)
+
+PAIRS: dict[np.ufunc, tuple[Op, Op]] = {
+    np.divmod: (floor_divide, remainder),
+    np.frexp: (_one_result(np.frexp, 0, lambda xp, g, y, x: xp.ldexp(g, -xp.frexp(x)[1])), _one_result(np.frexp, 1)),
+    np.modf: (_one_result(np.modf, 0, _passed), _one_result(np.modf, 1, _flat)),
+}
+"""The ops that give each result of the ufuncs that have two."""
 
 
 def _where_rule(condition: Input, x1: Input, x2: Input) -> Result:

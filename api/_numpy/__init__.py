@@ -15,3 +15,4 @@ PUBLIC: dict[str, Any] = {name: getattr(chapter, name) for chapter in _CHAPTERS 
 TRANSLATIONS: dict[str, Callable[..., Any]] = PUBLIC | {
     name: function for chapter in _CHAPTERS for name, function in chapter.TRANSLATIONS.items()
 }
+UFUNC_METHODS = pointwise.UFUNC_METHODS

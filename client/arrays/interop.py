@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,43 +18,16 @@ from farhand.client.arrays import nesting
 from farhand.client.arrays.pointer import Pointer
 from farhand.ops import elementwise, linalg
 
-_CURE = "use a farhand function, or fetch with .numpy() first"
+CURE = "use a farhand function, or fetch with .numpy() first"
 _UFUNCS = {**elementwise.UFUNCS, np.matmul: linalg.matmul}
-_MATMUL_AXES = ([(-2, -1)] * 3, [(-1,), (-2, -1), (-1,)])  # The defaults, which NumPy's `@=` spells out.
 
 
 def call_ufunc(xp: ModuleType, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    name = ufunc.__name__
-    if method != "__call__":
-        raise TypeError(f"the NumPy ufunc {name}.{method} does not run on tensors; {_CURE}")
-    if ufunc is np.matmul and options.get("axes") in _MATMUL_AXES:
-        del options["axes"]
-    if options:
-        if ufunc.nout > 1 or set(options) != {"out"}:
-            given = ", ".join(f"{option}=" for option in options)
-            raise TypeError(f"the NumPy ufunc {name} with {given} does not run on tensors; {_CURE}")
-        return _store(name, call_ufunc(xp, ufunc, method, inputs, {}), options["out"][0])
-    if ufunc in _UFUNCS:
+    if method == "__call__" and not options and ufunc in _UFUNCS:
         return xp._apply(_UFUNCS[ufunc], *inputs)
-    if ufunc is np.divmod:
-        return tuple(xp._apply(op, *inputs) for op in (elementwise.floor_divide, elementwise.remainder))
-    if name == "vecdot":
-        return xp.vecdot(*inputs)
-    # Only SciPy's own object will do: anyone can make a ufunc of any name.
-    special = getattr(sys.modules.get("scipy.special._ufuncs"), name, None)
-    if ufunc is special and hasattr(xp.special, name):
-        return getattr(xp.special, name)(*inputs)
-    raise TypeError(f"the NumPy ufunc {name} does not run on tensors; {_CURE}")
-
-
-def _store(name: str, result: Any, out: Any) -> Any:
-    """`array += tensor` asks for the result in the client's memory, so it is fetched."""
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise TypeError(f"{name} gives {result.dtype}, which a {out.dtype} target cannot hold")
-    if np.broadcast_shapes(result.shape, out.shape) != out.shape:
-        raise ValueError(f"{name} gives shape {result.shape}, but the target has shape {out.shape}")
-    out[...] = np.asarray(result) if isinstance(out, np.ndarray) else result
-    return out
+    if method not in xp._numpy.UFUNC_METHODS:
+        raise TypeError(f"the NumPy ufunc {ufunc.__name__}.{method} does not run on tensors; {CURE}")
+    return xp._numpy.UFUNC_METHODS[method](ufunc, *inputs, **options)
 
 
 def call_function(xp: ModuleType, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -63,7 +35,7 @@ def call_function(xp: ModuleType, function: Any, arguments: tuple[Any, ...], opt
     short = name.removeprefix("numpy.")
     translation = xp._numpy.TRANSLATIONS.get(short) or _translations(xp).get(short)
     if translation is None:
-        raise TypeError(f"{name} does not run on tensors; {_CURE}")
+        raise TypeError(f"{name} does not run on tensors; {CURE}")
     options = {key: value for key, value in options.items() if not (key in _IDLE and _IDLE[key](value))}
     for required in _required(function)[len(arguments) :]:  # The standard has other names for these, or none.
         if required not in options:
@@ -72,7 +44,7 @@ def call_function(xp: ModuleType, function: Any, arguments: tuple[Any, ...], opt
     try:
         _signature(translation).bind(*arguments, **options)
     except TypeError as error:
-        raise TypeError(f"{name} does not run on tensors with these arguments ({error}); {_CURE}") from None
+        raise TypeError(f"{name} does not run on tensors with these arguments ({error}); {CURE}") from None
     return translation(*arguments, **options)
 
 

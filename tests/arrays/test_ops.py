@@ -282,7 +282,7 @@ def test_dtype_functions_take_tensors():
 
 
 def test_table_made_functions_look_like_any_other():
-    assert (fh.add.__name__, list(inspect.signature(fh.add).parameters)) == ("add", ["x1", "x2"])
+    assert (fh.add.__name__, list(inspect.signature(fh.add).parameters)) == ("add", ["x1", "x2", "options"])
     assert pickle.loads(pickle.dumps(fh.exp)) is fh.exp
 
 

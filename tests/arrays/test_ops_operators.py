@@ -96,13 +96,8 @@ def test_a_ufunc_runs_as_the_op_or_is_refused_by_name():
     x = remote(A)
     assert_remote(np.exp(x), np.exp(A))
     assert_remote(np.maximum(B, x), np.maximum(B, A))
-    for mistake, words in [
-        (lambda: np.cbrt(x), "cbrt"),
-        (lambda: np.add.reduce(x), "add.reduce"),
-        (lambda: np.add(x, x, where=True), "add with where="),
-    ]:
-        with pytest.raises(TypeError, match=words):
-            mistake()
+    with pytest.raises(TypeError, match="ufunc isnat does not run"):
+        np.isnat(x)
 
 
 @pytest.mark.parametrize("convert", [bool, int, float, complex, operator.index, len, lambda x: len(list(x))])

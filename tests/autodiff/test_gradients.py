@@ -2,6 +2,7 @@
 
 import gradient_rows
 import gradient_rows_linalg
+import gradient_rows_pointwise
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ import farhand as fh
 from farhand.client.arrays import tree
 from farhand.ops.base import NOT_DIFFERENTIABLE, REGISTRY
 
-ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS
+ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows_pointwise.ROWS
 EAGER_ROWS = gradient_rows.EAGER_ROWS
 
 
