@@ -113,7 +113,7 @@ from farhand._namespace.elementwise import (
     trunc,
     where,
 )
-from farhand._namespace.extending import pad, repeat, roll, tile
+from farhand._namespace.extending import repeat, roll, tile
 from farhand._namespace.indexing import take, take_along_axis
 from farhand._namespace.inspection import __array_api_version__, __array_namespace_info__
 from farhand._namespace.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
@@ -131,6 +131,7 @@ from farhand._namespace.manipulation import (
     stack,
     unstack,
 )
+from farhand._namespace.padding import pad
 from farhand._namespace.reductions import (
     all,
     any,

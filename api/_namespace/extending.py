@@ -1,23 +1,21 @@
-"""Functions that repeat, shift and pad a tensor. They are composed from views and joins, and all give copies."""
+"""Functions that repeat and shift a tensor. They are composed from views and joins, and all give copies."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from farhand._namespace._arguments import Ints, along, as_ints, as_tensors
-from farhand._namespace.creation import full
-from farhand._namespace.indexing import take
-from farhand._namespace.manipulation import concat, expand_dims, permute_dims, reshape
+from farhand._namespace._assembly import Tile, assembled, replaced
+from farhand._namespace.manipulation import expand_dims, reshape
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand, Operators
-from farhand.client.arrays.pointer import anchor_of
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops import manipulation as ops
 from farhand.ops.rules import new_shape, one_axis
+
+_MAX_TILES = 16  # Each axis of a roll doubles their number.
 
 
 def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tensor:
@@ -67,67 +65,14 @@ def roll(x: Operand, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
         axes *= len(shifts)
     if len(shifts) != len(axes):
         raise ValueError(f"roll: the shifts {shift} and the axes {axis} differ in length")
-    strides = (known := anchor_of(x).meta) and known.strides
-    if strides and (order := sorted(range(x.ndim), key=lambda one: -abs(strides[one]))) != sorted(order):
-        # NumPy keeps the memory order, which decides whether a later reshape copies. Thin slices would lose it.
-        back = [order.index(one) for one in range(x.ndim)]
-        return permute_dims(roll(permute_dims(x, order), shifts, axis=[back[one] for one in axes]), back)
+    totals = dict.fromkeys(axes, 0)
     for places, one in zip(shifts, axes, strict=True):
-        cut = -places % (x.shape[one] or 1)
-        x = concat([x[along(one, cut, None)], x[along(one, None, cut)]], axis=one)
-    return x if axes else reshape(x, x.shape, copy=True)
-
-
-def _sources(places: NDArray[Any], length: int, mode: str) -> Any:
-    """The indices whose elements fill the given places outside an axis."""
-    if mode == "edge" or length == 1:
-        return np.clip(places, 0, length - 1)
-    if mode == "wrap":
-        return places % length
-    period = 2 * length - 2 * (mode == "reflect")
-    places = places % period
-    return np.minimum(places, period - places - (mode == "symmetric"))
-
-
-def pad(
-    x: Operand,
-    /,
-    pad_width: ArrayLike,
-    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
-    *,
-    constant_values: ArrayLike = 0,
-) -> Tensor:
-    """`x` with a border, as `numpy.pad` gives it.
-
-    `pad_width` and `constant_values` are each one number, one `(before, after)` pair, or such a pair for each axis.
-    """
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise ValueError(f"pad: mode {mode!r} is not supported; use constant, edge, reflect, symmetric or wrap")
-    [x] = as_tensors(x)
-    widths = np.asarray(pad_width)
-    if widths.dtype.kind not in "iu":
-        raise TypeError(f"pad: the widths must be integers, not {pad_width!r}")
-    if np.any(widths < 0):
-        raise ValueError(f"pad: the widths {pad_width!r} must not be negative")
-    widths = np.broadcast_to(widths, (x.ndim, 2))
-    if not x.ndim:
-        return reshape(x, (), copy=True)
-    fills = np.broadcast_to(constant_values, (x.ndim, 2)).tolist()
-    for axis, (before, after) in enumerate(widths.tolist()):
-        if axis and not before and not after:
-            continue
-        length = x.shape[axis]
-        if mode == "constant":
-            first, last = (
-                full((*x.shape[:axis], width, *x.shape[axis + 1 :]), fill, dtype=x.dtype, device=x.device)
-                for width, fill in zip((before, after), fills[axis], strict=True)
-            )
-        elif length == 0 and (before or after):
-            raise ValueError(f"pad: mode {mode!r} has nothing to copy from axis {axis} of shape {x.shape}")
-        else:
-            first, last = (
-                take(x, _sources(places, length, mode), axis=axis)
-                for places in (np.arange(-before, 0), np.arange(length, length + after))
-            )
-        x = concat([first, x, last], axis=axis)
-    return x
+        totals[one] = (totals[one] + places) % (x.shape[one] or 1)
+    tiles = [Tile((0,) * x.ndim, x)]
+    for one, places in totals.items():
+        if len(tiles) == _MAX_TILES:
+            tiles = [Tile((0,) * x.ndim, assembled(tiles, x.shape, x))]
+        if places:
+            moves = (0, along(one, -places, None)), (places, along(one, None, -places))
+            tiles = [Tile(replaced(corner, one, at), part[key]) for corner, part in tiles for at, key in moves]
+    return assembled(tiles, x.shape, x) if axes else reshape(x, x.shape, copy=True)

@@ -332,8 +332,8 @@ def test_a_composed_function_gives_a_copy_on_the_device_of_its_input(shared_clus
 
 
 def test_pad_refuses_other_modes_by_name():
-    with pytest.raises(ValueError, match="'median' is not supported"):
-        fh.pad(fh.ones(2), 1, "median")
+    with pytest.raises(ValueError, match="'mirror' is not supported"):
+        fh.pad(fh.ones(2), 1, "mirror")
 
 
 def test_inspection_follows_the_context_and_the_scope(shared_ctx):
