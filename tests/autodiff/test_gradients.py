@@ -3,6 +3,7 @@
 import gradient_rows
 import gradient_rows_linalg
 import gradient_rows_pointwise
+import gradient_rows_statistics
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from farhand.client.arrays import tree
 from farhand.ops.base import NOT_DIFFERENTIABLE, REGISTRY
 
 ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows_pointwise.ROWS
+ROWS |= gradient_rows_statistics.ROWS
 EAGER_ROWS = gradient_rows.EAGER_ROWS
 
 

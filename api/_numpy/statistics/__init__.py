@@ -3,5 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-__all__: list[str] = []
+from farhand._numpy.statistics.quantiles import median, nanmedian, nanpercentile, nanquantile, percentile, quantile
+
+__all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}

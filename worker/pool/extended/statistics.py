@@ -1,1 +1,5 @@
-"""Chapter: statistics."""
+"""Importing this registers the algorithms for order statistics, histograms and interpolation."""
+
+from farhand.worker.pool.extended import statistics_quantiles
+
+__all__ = ["statistics_quantiles"]

@@ -1,0 +1,19 @@
+"""The gradient table's rows for order statistics, histograms and interpolation."""
+
+import numpy as np
+from gradient_rows import ROW, M, rows
+
+import farhand as fh
+
+_Q = np.array([0.3, 0.62])
+_GAPS = np.where(np.arange(M.size).reshape(M.shape) == 1, np.nan, 0)
+
+ROWS = {
+    "quantile": [
+        (lambda x, q: fh.quantile(x, q), (M, _Q)),
+        (lambda x, q: fh.quantile(x, q, axis=1, method="hazen"), (M, _Q)),
+        *rows(lambda x: fh.median(x, axis=0, keepdims=True), M),
+        *rows(lambda x: fh.nanpercentile(x + _GAPS, [20, 100], axis=(1, 0)), M),
+        *rows(lambda x: fh.quantile(x, 0.4, method="inverted_cdf", weights=[3, 1, 2]), ROW),
+    ],
+}

@@ -1,0 +1,54 @@
+"""The pool's algorithms for this chapter, on threads, with inputs that are long enough to reach each of their paths."""
+
+import random
+
+import numpy as np
+import pytest
+from pools.recorded_ops import Case, replay
+from pools.thread_team import Crew, Split, perform
+
+from farhand.ops.base import REGISTRY
+from farhand.ops.layouts import Options
+from farhand.worker.pool.extended import statistics_quantiles
+
+_source = np.random.default_rng(0)
+LINES = {
+    "normal": _source.normal(size=9000),
+    "ascending": np.arange(9000, dtype=np.int16),
+    "ties": _source.integers(-2, 3, 9000) * 0.5,
+    "equal": np.ones(9000, np.float32),
+    "gaps": np.where(_source.random(9000) < 0.4, np.nan, _source.normal(size=9000)),
+    "nearly void": np.where(np.arange(9000) % 4000 == 7, 1.5, np.nan),
+}
+Q = np.array([0, 1e-4, 0.25, 0.5, 0.501, 0.9999, 1])
+
+
+@pytest.fixture
+def crew():
+    with Crew() as crew:
+        yield crew
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_quantiles_of_long_lines_are_numpys_in_any_layout(crew, name, effort, monkeypatch):
+    monkeypatch.setattr(statistics_quantiles, "_FEW", 1000)
+    source = random.Random(name)
+    for shape, axes in [((9000,), (0,)), ((4500, 2), (0,)), ((30, 3, 100), (0, 2))] * effort:
+        x = LINES[name].reshape(shape)
+        weights = np.full(shape, 0.1)
+        for operands in ([x, 0.3], [x, Q], [x, np.linspace(0, 1, 301)], [x, Q, weights]):
+            options = {"method": "inverted_cdf", "weights": weights} if len(operands) > 2 else {"method": "linear"}
+            attrs = {"axes": axes, "method": options["method"], "skip_nan": source.random() < 0.8}
+            reference = np.nanquantile if attrs["skip_nan"] else np.quantile
+            if name != "nearly void":  # Of which NumPy warns.
+                found = REGISTRY["quantile"].compute(np, *operands, **attrs)
+                np.testing.assert_array_equal(found, reference(*operands[:2], axes, **options))
+            assert not replay(crew, Case("quantile", operands, attrs), source).gathers
+
+
+def test_a_median_moves_few_of_its_elements(crew):
+    x = _source.integers(0, 2, 400_000) * _source.normal(size=400_000)
+    attrs = {"axes": (0,), "method": "median", "skip_nan": False}
+    _, [found] = perform(crew, 3, Options(16, 0, 0), "quantile", [Split(x, 0), 0.5], attrs)
+    assert found.array == np.median(x)
+    assert crew.sent < x.nbytes / 20
