@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from farhand.client.arrays import html
 from farhand.client.connection.link import Link
 from farhand.client.connection.profile import Profile
+from farhand.client.connection.progress import showing
 from farhand.client.connection.session import LOST, Session
 from farhand.client.connection.state import DONE, UPDATED, ContextState
 from farhand.client.dispatch import reading, scope
@@ -174,8 +175,14 @@ class Context:
         limit = self._inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
         self._inside.update(_describe(cluster), limit)
 
-    def sync(self, timeout: float | None = None) -> None:
-        """Waits for all that was issued, and raises a failed variable update that nobody has seen."""
+    def sync(self, timeout: float | None = None, *, progress: bool = False) -> None:
+        """Waits for all that was issued, and raises a failed variable update that nobody has seen.
+
+        With `progress`, a wait of over two seconds shows a bar on a terminal or in a notebook.
+        """
+        if progress:
+            with showing([self._inside]):
+                return self.sync(timeout)
         inside, deadline = self._inside, deadline_in(timeout)
         inside.check_open()
         barriers = inside.await_pools(DONE, deadline)

@@ -70,6 +70,10 @@ class Gate:
         """The same value, from an op that has started by the time that this returns."""
         return self._start(gated_worker.wait_at_gate, tensor)
 
+    @property
+    def folder(self):
+        return str(self._folder)
+
     def hog(self, tensor, seconds):
         """Like `hold`, but the op keeps the GIL, and ends by itself."""
         return self._start(gated_worker.hog, tensor, seconds=seconds)

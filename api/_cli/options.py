@@ -13,6 +13,7 @@ def add_worker_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_positive, metavar="N", help="tiles run at once, and threads in BLAS")
     parser.add_argument("--cpus", type=_cpus, metavar="LIST", help="run only on these CPUs, as in 0-3,8")
     parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
+    parser.add_argument("--spill-dir", metavar="FOLDER", help="keep what passes the memory limit on disk here")
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="MODULE", help="load ops or devices from a module or .py file"
     )

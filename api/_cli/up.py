@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
             cpus=args.cpus,
             data_dirs=args.data_dir,
             memory_limit=args.memory_limit,
+            spill_dir=args.spill_dir,
             credentials=args.credentials,
             plugins=args.plugin,
             allow_code=args.allow_code,

@@ -114,6 +114,7 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         credentials=args.credentials,
         insecure=args.insecure,
         memory_limit=memory_limit,
+        spill_dir=args.spill_dir,
         allow_code=args.allow_code,
         plugins=args.plugin,
         data_dirs=args.data_dir,

@@ -1,7 +1,7 @@
 """NumPy's functions that the Array API standard lacks, with NumPy's names and parameters. Loaded on first use.
 
-A chapter's `__all__` is offered both as `fh.f` and as `np.f`. Its `TRANSLATIONS` serve `np.f` alone: they are for names,
-such as "sum" or "linalg.norm", whose function in `fh` takes other parameters or lives in another module.
+A chapter's `__all__` is offered both as `fh.f` and as `np.f`. Its `TRANSLATIONS` serve `np.f` alone: they are for
+names, such as "sum" or "linalg.norm", whose function in `fh` takes other parameters or lives in another module.
 """
 
 from collections.abc import Callable

@@ -15,6 +15,7 @@ from typing import Any
 from farhand.client.arrays import tree
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.pointer import anchor_of
+from farhand.client.connection.progress import new_bar
 from farhand.client.connection.session import Session
 from farhand.client.context import Context, state_of
 from farhand.client.threads.uninterrupted import start_thread
@@ -106,12 +107,7 @@ class Coordinator:
         self._check_outside_steps()
         deadline, start = deadline_in(timeout), self._finished
         with contextlib.ExitStack() as stack:
-            bar = None
-            if progress:
-                from tqdm.auto import tqdm
-
-                quiet = type("Bar", (tqdm,), {"monitor_interval": 0})  # Its monitor thread would never end.
-                bar = stack.enter_context(quiet(total=self._scheduled - start, unit="step"))
+            bar = stack.enter_context(new_bar(total=self._scheduled - start, unit="step")) if progress else None
 
             def done() -> bool:
                 finished = self._finished

@@ -100,6 +100,10 @@ class Link:
         """Whether the task's own port is closed, so that its process must have ended. A tunnel's says nothing."""
         return self.down and "Connection refused" in str(self.problem) and self.session.is_direct
 
+    @property
+    def work_left(self) -> float:
+        return self._sender.work_left if self.session.up else 0
+
     def await_incarnation(self, incarnation: str, deadline: float) -> bool:
         self._bell.put(None)
         return self.changes.wait(
@@ -284,6 +288,8 @@ class Link:
         if report.sheddings > session.sheddings:
             session.sheddings = report.sheddings
             self.context.stir_pools()
+        if report.HasField("activity"):
+            session.activity = report.activity
         session.awaited = session.pins.receiver(report.pins) if report.pins else report.held_up_by
         if report.done or report.received:
             session.failed_updates, session.has_backlog = report.failed_updates, report.has_backlog

@@ -47,6 +47,7 @@ class _Batch:
     body: bytes = b""
     transfer: bytes = b""
     mark: int = 0
+    entries: int = 0
     stamps: tuple[int, int] | None = None  # Set if nothing that was issued before these remains unsent.
     ledger: Ledger | None = None  # The budget's at that point.
 
@@ -83,6 +84,14 @@ class Sender:
         self.answers = Incoming()
         self.owes_receipt = False
         self.farewell = False
+
+    @property
+    def work_left(self) -> float:
+        """For any thread: about how many instructions the worker has yet to end."""
+        activity, done, kept = self._session.activity, self._outgoing.acknowledged, self._outgoing.kept.copy()
+        sent = sum([batch.entries for number, batch in enumerate(kept, done + 1) if number > activity.batch])
+        unsent = len(self._backlog) + self._session.queue.qsize()
+        return (activity.left if activity.batch >= done else 0) + sent + unsent
 
     def commands(self, stream: Stream) -> Iterator[bytes]:
         yield Command(open=stream.opening).SerializeToString()
@@ -272,7 +281,7 @@ class Sender:
                     break
         if not body:
             return None
-        batch.body = SPARE.cover(_pack_batch, body)
+        batch.body, batch.entries = SPARE.cover(_pack_batch, body), len(body) // 2
         return batch
 
     def _begin_transfer(self, batch: _Batch, transfer: Upload | Pull, payload: Payload) -> Instruction:

@@ -30,7 +30,7 @@ from farhand.ops.base import Meta
 from farhand.protos import wire
 from farhand.protos.errors import Error, FailedPreconditionError, Failure, InternalError, StaleHandleError
 from farhand.protos.instructions import CODES, Instruction
-from farhand.protos.worker_pb2 import Identity
+from farhand.protos.worker_pb2 import Activity, Identity
 
 if TYPE_CHECKING:
     from farhand.client.connection.link import Link
@@ -111,6 +111,7 @@ class Session:
         self.transfers: dict[int, Any] = {}  # Large ones that have not ended, by the numbers of their batches.
         self.late: dict[int, Payload] = {}  # Small copies that later work has passed, by their pins.
         self.awaited = 0  # The serial of the session that the worker last said it was waiting for.
+        self.activity = Activity()  # The latest.
         self.budget: Budget | None = None  # If the task has a memory limit.
         self.pins = Pins(self.context.dialer.failure_timeout)
 

@@ -55,6 +55,10 @@ class PoolState(Protocol):
 
     device: Any  # The `Pool`.
 
+    @property
+    def queued(self) -> int:
+        """How many entries it has not passed on to its members."""
+
     def barrier(self, level: str) -> Future:
         """Done once its work so far has come that far. The answer is a failure to raise, or None."""
 

@@ -180,6 +180,10 @@ class PoolPlace(Place):
             self._wait_until(lambda: self.driver.queued < MAX_QUEUED, deadline)
 
     @property
+    def queued(self) -> int:
+        return self.driver.queued
+
+    @property
     def up(self) -> bool:
         return not (self.driver.stall or self.ended)
 

@@ -42,6 +42,7 @@ _OPTIONS: dict[str, Callable[[Any], list[str]]] = {
     "memory_limit": lambda size: ["--memory-limit", str(parse_size(size))],
     "metrics_port": lambda port: ["--metrics-port", str(checked_port(port))],
     "log_level": lambda level: ["--log-level", _log_level(level)],
+    "spill_dir": lambda folder: [f"--spill-dir={os.path.abspath(folder)}"],
     "threads": lambda count: ["--threads", str(_count(count, least=1))],
 }
 
@@ -54,8 +55,8 @@ class LocalCluster:
 
     Each method returns once it has taken effect, and any thread may call it. The workers run until `close`, or until
     this process ends. The options are `threads` (by default, an equal share of the cores), `cpus` (which the workers
-    share), `memory_limit`, `data_dirs`, `plugins`, `allow_code` (on by default), `log_level` and `metrics_port`
-    (the first task's, with the next ports for the others).
+    share), `memory_limit`, `spill_dir`, `data_dirs`, `plugins`, `allow_code` (on by default), `log_level` and
+    `metrics_port` (the first task's, with the next ports for the others).
     With `credentials`, a file from `farhand keygen`, all traffic goes over mutual TLS.
     """
 

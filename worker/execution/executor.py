@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +58,7 @@ def bind(
 
     def counted(*operands: Any) -> Any:
         if nbytes:
-            store.reserve(nbytes)
+            store.reserve(nbytes, at_once=True)
         result = kernel(*operands)
         if owner.task.is_client:  # It has no budget, and its threads take no lock.
             return result
@@ -192,6 +193,17 @@ class Executor:
         """The codes in the rest of the running batch."""
         batch = self._batch
         return map(batch.__getitem__, range(len(batch) - operator.length_hint(self._cursor), len(batch) - 1, 2))
+
+    def activity(self) -> tuple[float, int]:
+        """For any thread: about how many instructions of the running batch and deferred ops are left, and its site."""
+        batch, (left, site) = self._batch, self.backlog.activity()
+        if not 0 <= (at := len(batch) - operator.length_hint(self._cursor) - 2) < len(batch) - 1:
+            return left, site
+        with contextlib.suppress(LookupError, TypeError):  # The loop has yet to find that it is malformed.
+            code, item = batch[at : at + 2]
+            instruction = RunOp.of(item) if code >= 0 else KINDS[code](*item)
+            site = site or operator.index(getattr(instruction, "site", 0))
+        return left + (len(batch) - at) // 2, site if 0 <= site < 1 << 63 else 0
 
     def drops_copies(self) -> bool:
         """Whether a cancel ends the waits for copies. After its own vote, a task must hear the others'."""

@@ -15,8 +15,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from farhand.ops.base import Op
 from farhand.protos import wire
 from farhand.protos.errors import Error, Failure
@@ -58,7 +56,8 @@ class Backlog:
         self._store, self._absent, self._buffers = store, store.absent, Buffers(store)
         self._fresh: dict[Node, None] = {}  # Those that have never run, in program order.
         self._owed: deque[Callable[[], object]] = deque()  # The ends of sinks' ops, and what must follow them.
-        self._is_settling = self._is_sweeping = False
+        self._is_settling = False
+        self._sweeping: Sweep | None = None
         self._least_used, self._largest = math.inf, 0  # The task's bytes and an op's, since all was last finished.
         self._regrets: dict[tuple[str, int], int] = {}
         self._active_at = 0.0
@@ -74,6 +73,11 @@ class Backlog:
             return None
         return min(_WAIT if self._fresh or self._owed else _LINGER, self._active_at + _LINGER - time.monotonic())
 
+    def activity(self) -> tuple[float, int]:
+        """For any thread: how many ops are left, and the site of the sweep that is running."""
+        left, site = (0.0, 0) if (sweep := self._sweeping) is None else sweep.activity()
+        return left + len(self._fresh), site
+
     def node_of(self, handle: int) -> Node | None:
         demand = self._absent.get(handle)
         return demand.node if type(demand) is Demand else None
@@ -83,9 +87,9 @@ class Backlog:
         if len(self._fresh) + len(self._owed) >= _MAX_NODES or len(self._absent) > 2 * _MAX_NODES:
             self.finish()
         memory = self._store.memory
-        if memory.limit is None:
+        if not memory.is_strict:
             # Nodes keep their inputs, and any copies that were made for them, long after the program has let go.
-            used = memory.used
+            used = memory.used + memory.spilled
             self._least_used, self._largest = min(self._least_used, used), max(self._largest, nbytes)
             if used - self._least_used > _GROWTH + 2 * self._largest:
                 self.finish(regrets=False)
@@ -97,9 +101,9 @@ class Backlog:
     def add(self, node: Node, handle: int, origin: Origin, operands: Iterable[Any]) -> None:
         """`operands` are the handles of the op's arrays. It raises if the result has no room."""
         store = self._store
-        if store.memory.limit is not None and node.nbytes:
+        if store.memory.is_strict and node.nbytes:
             try:
-                node.room = store.memory.allocate((node.nbytes,), np.dtype(np.uint8))  # Its pages are never touched.
+                node.room = store.memory.stand_in(node.nbytes)
             except (Error, MemoryError):
                 self.settle()
                 raise
@@ -155,7 +159,7 @@ class Backlog:
                 self._let_go(())
             return
         memory = self._store.memory
-        if op.pattern in _RUNS_CODE or memory.shortfall(_SLACK) or (is_large and memory.limit is not None):
+        if op.pattern in _RUNS_CODE or memory.shortfall(_SLACK) or (is_large and memory.is_strict):
             self.rest()
         elif is_large and (op.in_place or op.updates):
             self.finish()
@@ -165,7 +169,7 @@ class Backlog:
 
     def give_room(self) -> None:
         """Lets go of the memory that would be free if no op had been put off. It may come in the middle of an op."""
-        if BUSY in self._absent and not self._is_sweeping:
+        if BUSY in self._absent and self._sweeping is None:
             self.finish(regrets=False)
             self._buffers.drop_spare()
 
@@ -173,7 +177,7 @@ class Backlog:
         """`make_way`, for an instruction that is not an op."""
         if code in _OWN_WAY or BUSY not in self._absent:
             return
-        if self._store.memory.limit is not None and (code not in _PASSING or self._store.memory.shortfall(_SLACK)):
+        if self._store.memory.is_strict and (code not in _PASSING or self._store.memory.shortfall(_SLACK)):
             self.rest()
         elif code in _PASSING:
             self.settle()
@@ -309,15 +313,15 @@ class Backlog:
             self._deliver(node)
 
     def _sweep(self, group: Sequence[Node], stored: Any) -> BaseException | None:
-        self._is_sweeping = True
         try:
-            Sweep(group, stored, self._store, self._buffers).run()
+            self._sweeping = Sweep(group, stored, self._store, self._buffers)
+            self._sweeping.run()
         except BaseException as error:  # A kernel's SystemExit is its own failure too.
             SPARE.spend_on(error)
             self._buffers.clear()
             return error.with_traceback(None)
         finally:
-            self._is_sweeping = False
+            self._sweeping = None
         return None
 
     def _deliver(self, node: Node) -> None:

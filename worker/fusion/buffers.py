@@ -29,9 +29,11 @@ class Buffers:
     def take(self, shape: Shape, dtype: DType, order: tuple[int, ...]) -> NDArray[Any]:
         """An array for a result, counted against the task's memory."""
         turned = tuple([shape[axis] for axis in order])
-        array = self._spare_one(turned, dtype)
+        array, memory = self._spare_one(turned, dtype), self._store.memory
         if array is None:
-            array = self._store.memory.track(np.empty(turned, dtype))
+            array = (
+                memory.allocate(turned, dtype, lasts=True) if memory.spills else memory.track(np.empty(turned, dtype))
+            )
         return array if list(order) == sorted(order) else array.transpose(inverse(order))
 
     def restock(self, wanted: int) -> None:

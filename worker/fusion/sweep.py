@@ -66,6 +66,11 @@ class Sweep:
             elif node in self._stored:
                 node.keep([(start, node.kernel(array)) for start, array in node.inputs[0].pieces])
 
+    def activity(self) -> tuple[float, int]:
+        """For any thread: how many ops' worth of work is left, and the site of the last that has one."""
+        left = len(self._nodes) * (1 - self._folded / max(len(self._schedule.runs), 1))
+        return left, next((node.origin.site for node in reversed(self._nodes) if node.origin.site), 0)
+
     def _take(self, operand: Any) -> int:
         """For a source, a node that is done, or a constant."""
         if type(operand) is Node:
@@ -121,9 +126,11 @@ class Sweep:
         targets = [(at, nodes[at].axis, *_piece_at(pieces, run[0])) for at, pieces in self._targets.items()]
         for slot in schedule.lists:
             slots[slot] = []
-        length, outs = 0, list[Any]()
+        length, outs, memory = 0, list[Any](), self._store.memory
         for tile in tiling.tiles(nodes[0].cuts, run, schedule.rows):
             slots[TILE], (start, stop, _) = tile, tile
+            if memory.spills:
+                memory.pace()
             if stop - start != length:
                 outs = scratch.temporaries(schedule, length := stop - start)
             for read, slot in reads:

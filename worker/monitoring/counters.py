@@ -78,3 +78,4 @@ class Figures:
     queued_batches: int
     reconnects: int
     second_copy_bytes: int
+    spilled_bytes: int

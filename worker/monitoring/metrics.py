@@ -78,6 +78,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("farhand_queued_batches", "Batches received and not finished.", figures.queued_batches)
         yield CounterMetricFamily("farhand_reconnects", "Streams resumed after a break.", figures.reconnects)
         yield GaugeMetricFamily("farhand_pool_second_copy_bytes", "Held for other tasks.", figures.second_copy_bytes)
+        yield GaugeMetricFamily("farhand_spilled_bytes", "Bytes of arrays on disk.", figures.spilled_bytes)
         yield CounterMetricFamily("farhand_fused_ops", "Ops whose results were not stored.", counters.fused_ops)
         yield CounterMetricFamily("farhand_pool_copied_bytes", "Received for recovery.", counters.pool_copied_bytes)
         yield CounterMetricFamily("farhand_pool_recoveries", "Recoveries taken part in.", counters.pool_recoveries)

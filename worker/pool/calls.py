@@ -124,6 +124,6 @@ def perform(
 def _alone(team: Team, call: sharding.Call, operands: list[Any]) -> list[Any]:
     op = call.op
     if not (op.view or op.stateful):
-        team.store.reserve(sum([result.nbytes for result in call.results if result is not None]))
+        team.store.reserve(sum([result.nbytes for result in call.results if result is not None]), at_once=True)
     found = op.compute(team.owner if op.stateful else np, *operands, **call.attrs)
     return [team.memory.track(settle(x)) for x in (found if isinstance(found, tuple | list) else [found])]

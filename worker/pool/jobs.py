@@ -126,7 +126,7 @@ def _on_every_task(job: Job) -> Any:
     operands = [layout.gather(team, x) for x in job.operands]
     if op.view:
         return op.compute(np, *operands, **job.attrs)
-    team.store.reserve(sum(result.nbytes for result in job.call.results if result is not None))
+    team.store.reserve(sum(result.nbytes for result in job.call.results if result is not None), at_once=True)
     return team.agreed(lambda: op.compute(np, *operands, **job.attrs))
 
 

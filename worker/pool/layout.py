@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.ops.base import Shape
 from farhand.ops.dtypes import detached
 from farhand.ops.layouts import Cuts, Span, overlap
 from farhand.protos import forms
 from farhand.protos.encoding import Allocator
 from farhand.worker.pool.part import Part, Piece, cut, laid_end_to_end, resized
 from farhand.worker.pool.team import Team
+from farhand.worker.storage.memory import Memory
 
 
 def window(team: Team, x: Part, wanted: Sequence[Span]) -> list[Piece]:
@@ -58,7 +60,17 @@ def align(team: Team, x: Any, axis: int, cuts: Cuts | None = None) -> Part:
 
 def share(team: Team, x: Part) -> NDArray[Any]:
     """This task's rows as one array."""
-    return x.rows(*team.span(x.cuts))
+    return joined(team.memory, x) if team.memory.spills and len(x.arrays) > 1 else x.rows(*team.span(x.cuts))
+
+
+def joined(memory: Memory, x: Part) -> NDArray[Any]:
+    """Its pieces in a new array, which may be on disk."""
+    rows = sum([array.shape[x.axis] for array in x.arrays])
+    result = memory.allocate(resized(x.shape, x.axis, rows), x.dtype, lasts=True)
+    for at, array in laid_end_to_end(0, x.arrays, x.axis):
+        cut(result, x.axis, at, at + array.shape[x.axis])[...] = array
+        memory.pace()
+    return result
 
 
 def conform(team: Team, x: Any, axis: int | None) -> Any:
@@ -77,8 +89,8 @@ def own(team: Team, x: Part) -> Part:
 
 def _turned(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
     pieces, rounds = [], team.rounds(cuts, x.nbytes)
-    if len(rounds) > 1 and _may_stream(team, x):
-        return _streamed(team, x, axis, cuts)
+    if len(rounds) > 1 and (way := _other_way(team, x)) is not None:
+        return way(team, x, axis, cuts)
     for spans in rounds:
         start, stop = spans[team.rank]
         letters = [[cut(array, axis, *span) for array in x.arrays] if span[0] < span[1] else [] for span in spans]
@@ -91,11 +103,36 @@ def _turned(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
     return Part(x.shape, x.dtype, axis, cuts, pieces)
 
 
-def _may_stream(team: Team, x: Part) -> bool:
-    """The same on every task. On one host, rounds through shared memory make fewer copies."""
+def _other_way(team: Team, x: Part) -> Callable[[Team, Part, int, Cuts], Part] | None:
+    """The same on every task. On one host, rounds through shared memory make fewer copies than a stream."""
     is_in_order = all(forms.split(np.moveaxis(array, x.axis, 0))[1] is None for array in x.arrays)
-    heard = np.array([flags for [flags] in team.all_gather([np.array([is_in_order, team.post.spans_hosts()])])])
-    return bool(heard[:, 0].all() and heard[:, 1].any())
+    own = np.array([is_in_order, team.post.spans_hosts(), team.memory.spills])
+    in_order, spans_hosts, spills = np.array([flags for [flags] in team.all_gather([own])]).T
+    return _in_one_pass if spills.any() else _streamed if in_order.all() and spans_hosts.any() else None
+
+
+def _in_one_pass(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
+    """`_turned` for arrays on disk, where a round that took a few columns would read every page.
+
+    Each round takes the next rows of the source, and adds one stretch to each piece of the result.
+    """
+    pieces = [(a, _rows_first(team, x, resized(x.shape, axis, b - a))) for a, b in team.runs(cuts, x.nbytes)]
+    first = team.span(cuts)[0]
+    for spans in team.rounds(x.cuts, x.nbytes):
+        own = [array for _, array in x.within(*spans[team.rank])]
+        letters = [[cut(array, axis, a, b) for array in own] if a < b else [] for a, b in team.spans(cuts)]
+        for (start, _), strips in zip(spans, team.all_to_all(letters), strict=True):
+            for at, strip in laid_end_to_end(start, strips, x.axis):
+                for a, piece in pieces:
+                    source = cut(strip, axis, a - first, a - first + piece.shape[axis])
+                    cut(piece, x.axis, at, at + strip.shape[x.axis])[...] = source
+                    team.memory.pace()
+    return Part(x.shape, x.dtype, axis, cuts, pieces)
+
+
+def _rows_first(team: Team, x: Part, shape: Shape) -> NDArray[Any]:
+    """An empty array in which the split axis of `x` is the slowest in memory."""
+    return np.moveaxis(team.empty((shape[x.axis], *shape[: x.axis], *shape[x.axis + 1 :]), x.dtype), 0, x.axis)
 
 
 def _streamed(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
@@ -104,8 +141,7 @@ def _streamed(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
     The old split axis is the slowest in memory, so what each task sends is one stretch of the result.
     """
     start, stop = team.span(cuts)
-    shape = resized(x.shape, axis, stop - start)
-    result = team.empty((shape[x.axis], *shape[: x.axis], *shape[x.axis + 1 :]), x.dtype)
+    result = np.moveaxis(_rows_first(team, x, resized(x.shape, axis, stop - start)), x.axis, 0)
     stretches = [result[a:b] for a, b in team.spans(x.cuts)]
     letters = [[cut(array, axis, a, b) for array in x.arrays] if a < b else [] for a, b in team.spans(cuts)]
     into = {rank: _carving(team, stretch) for rank, stretch in enumerate(stretches)}

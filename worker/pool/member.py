@@ -13,7 +13,7 @@ from farhand.protos.errors import Error, Failure
 from farhand.protos.instructions import Adopt, Amend, Export, JoinPool, Keep, LeavePool, Replay, Restore
 from farhand.protos.pools import BROKEN
 from farhand.worker.execution.executor import Executor
-from farhand.worker.pool import outside
+from farhand.worker.pool import layout, outside
 from farhand.worker.pool.part import Part
 from farhand.worker.pool.performer import Performer, Seat
 from farhand.worker.pool.post import TeamPost
@@ -116,7 +116,9 @@ class Member:
     def _export(self, order: Export) -> None:
         x = self._store.get(order.handle)
         try:
-            if type(x) is Part:
+            if type(x) is Part and self._store.memory.spills and len(x.arrays) > 1:
+                x = layout.joined(self._store.memory, x)
+            elif type(x) is Part:
                 self._store.reserve(sum(array.nbytes for array in x.arrays) if len(x.arrays) > 1 else 0)
                 start, stop = (x.starts[0], x.starts[-1] + x.arrays[-1].shape[x.axis]) if x.arrays else (0, 0)
                 x = self._store.memory.track(x.rows(start, stop))

@@ -8,57 +8,114 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.ops.base import DType
 from farhand.ops.indexing import ARRAY
 from farhand.ops.searching import INDEX, sort_in_place, stable_order
+from farhand.protos import wire
 from farhand.worker.pool import layout, shapes
 from farhand.worker.pool.jobs import Job, algorithm, run
-from farhand.worker.pool.part import Part
+from farhand.worker.pool.part import Part, laid_end_to_end
 from farhand.worker.pool.team import Team
 
-_SAMPLES = 64  # For each task. Their shares of a sort then differ by a few percent.
+_SAMPLES = 64  # For each pair of runs. The tasks' shares of a sort then differ by a few percent.
+_MAX_SAMPLES = 1 << 20
+_FEW_RUNS = 4  # So many are merged. For more, sorting anew is quicker.
 
 
 def sample_sort(team: Team, x: Part, *, with_order: bool) -> list[Part]:
-    """A vector's values in stable order, and the indices that give them."""
-    start, stop = team.span(x.cuts)
-    team.store.reserve((stop - start) * (x.dtype.itemsize + 8 * with_order))
-    if with_order:
-        values = layout.share(team, x)
-        order = stable_order(values)
-        arrays = [values[order], order + start]
-        del values, order
-    else:
-        arrays = [np.concatenate([np.empty(0, x.dtype), *x.arrays])]
-        sort_in_place(arrays[0], x.arrays)
-    ends = _ends(team, arrays[0], x.shape[0])
-    received = team.all_to_all([[array[a:b] for array in arrays] for a, b in itertools.pairwise(ends)])
-    arrays = [np.concatenate(each) for each in zip(*received, strict=True)]
-    del received
-    if with_order:
-        order = np.argsort(arrays[0], stable=True)
-        arrays = [array[order] for array in arrays]
-    else:
-        arrays[0].sort(stable=True)  # It merges the sorted runs that it finds.
+    """A vector's values in stable order, and the indices that give them.
+
+    Each task sorts its rows in runs, and then takes its range of values from all runs, in as many rounds.
+    It has one run, unless its share is too much for the memory of a task that spills.
+    """
+    (start, stop), width = team.span(x.cuts), x.dtype.itemsize + 8 * with_order
+    team.store.reserve((stop - start) * width)
+    rows = _run_length(team, x.shape[0], width)
+    starts = range(start, stop, rows)
+    runs = [_sorted_run(team, x, at, min(at + rows, stop), with_order) for at in starts]
+    rounds = -(-x.shape[0] * int(max(np.diff(team.firsts))) // (team.options.blocks * rows))
+    ends = _ends(team, [arrays[0] for arrays in runs], starts, x.shape[0], rounds)
+    found = []
+    for number in range(rounds):
+        letters = [
+            [array[own[at] : own[at + 1]] for arrays, own in zip(runs, ends, strict=True) for array in arrays]
+            for at in range(number, team.size * rounds, rounds)
+        ]
+        if number == rounds - 1:
+            del runs
+        received = [array for arrays in team.all_to_all(letters) for array in arrays]
+        del letters
+        found.append([team.keep(array) for array in _merged(received, x.dtype, with_order)])
     # All of a task's rows count as its first block, until the cuts are evened out.
-    cuts = team.counted([len(arrays[0]), *[0] * len(team.blocks)][: len(team.blocks)])
-    parts = [Part(x.shape, array.dtype, 0, cuts, [(team.span(cuts)[0], team.keep(array))]) for array in arrays]
+    cuts = team.counted([sum([len(arrays[0]) for arrays in found]), *[0] * len(team.blocks)][: len(team.blocks)])
+    parts = [
+        Part(x.shape, dtype, 0, cuts, laid_end_to_end(team.span(cuts)[0], [arrays[index] for arrays in found], 0))
+        for index, dtype in enumerate([x.dtype, INDEX][: 1 + with_order])
+    ]
     return [layout.align(team, part, 0, team.default_cuts(x.shape[0])) for part in parts]
 
 
-def _ends(team: Team, values: NDArray[Any], total: int) -> list[int]:
-    """Where to cut this task's sorted values, so that each task gets about its share even if many are equal."""
-    places = np.arange(0, len(values), max(1, total // (_SAMPLES * team.size**2)))
-    samples = team.all_gather([values[places], places])
-    keys, places = (np.concatenate(each) for each in zip(*samples, strict=True))
-    ranks, order = np.repeat(np.arange(team.size), [len(each[0]) for each in samples]), np.argsort(keys, stable=True)
-    ends = []
-    for first in team.firsts:
-        if (at := len(order) * first // team.options.blocks) in (0, len(order)):
-            ends.append(len(values) if at else 0)
-        elif ranks[chosen := order[at]] == team.rank:
-            ends.append(int(places[chosen]))
-        else:
-            ends.append(int(np.searchsorted(values, keys[chosen], "right" if team.rank < ranks[chosen] else "left")))
+def _run_length(team: Team, total: int, width: int) -> int:
+    """The same on every task."""
+    if total * width <= wire.MIB:
+        return max(total, 1)
+    limit = team.memory.limit if team.memory.spills else None
+    own = total if limit is None else max(limit // 12, wire.MIB) // width
+    return min([int(rows[0]) for [rows] in team.all_gather([np.array([own])])])
+
+
+def _sorted_run(team: Team, x: Part, start: int, stop: int, with_order: bool) -> list[NDArray[Any]]:
+    if with_order:
+        values = x.rows(start, stop)
+        order = stable_order(values)
+        arrays = [values[order], order + start]
+    else:
+        pieces = [array for _, array in x.within(start, stop)]
+        arrays = [np.concatenate(pieces)]
+        sort_in_place(arrays[0], pieces)
+    return [team.keep(array) for array in arrays] if team.memory.spills else arrays
+
+
+def _merged(received: list[NDArray[Any]], dtype: DType, with_order: bool) -> list[NDArray[Any]]:
+    """It takes sorted values, each followed by its indices if there are any, and empties the list."""
+    parts = received[:: 1 + with_order]
+    values, is_few = np.concatenate([np.empty(0, dtype), *parts]), len(parts) <= _FEW_RUNS
+    indices = np.concatenate([np.empty(0, INDEX), *received[1::2]]) if with_order else None
+    received.clear()
+    if is_few or with_order:
+        parts.clear()
+    if indices is not None:
+        order = np.argsort(values, stable=True) if is_few else stable_order(values)
+        return [values[order], indices[order]]
+    if is_few:
+        values.sort(stable=True)  # It merges the sorted runs that it finds.
+    else:
+        sort_in_place(values, parts)
+    return [values]
+
+
+def _ends(team: Team, runs: list[NDArray[Any]], starts: range, total: int, rounds: int) -> list[list[int]]:
+    """Where to cut each run, so that each round of each task gets about its share even if many values are equal."""
+    step = max(1, total // min(_SAMPLES * (team.size * rounds) ** 2, _MAX_SAMPLES))
+    own: list[NDArray[Any]] = []
+    for values, start in zip(runs, starts, strict=True):
+        places = np.arange(step * start // total, len(values), step)  # Staggered, or like runs would give like samples.
+        own += [values[places], places + start]
+        team.memory.pace()
+    heard = team.all_gather([np.concatenate(own[::2]), np.concatenate(own[1::2])] if own else [])
+    samples = [array for arrays in heard for array in arrays]
+    if not runs:
+        return []
+    keys, places = np.concatenate(samples[::2]), np.concatenate(samples[1::2])
+    marks = [a * rounds + (b - a) * k for a, b in itertools.pairwise(team.firsts) for k in range(rounds)]
+    ranks = len(keys) * np.array([*marks, team.options.blocks * rounds]) // (team.options.blocks * rounds)
+    chosen = np.argsort(keys, stable=True)[np.minimum(ranks, len(keys) - 1)]
+    count, keys, places, ends = len(keys), keys[chosen], places[chosen], []
+    for values, start in zip(runs, starts, strict=True):
+        # Equal values are in the order of their runs, and a sample's own run is cut at the sample.
+        found = np.clip(places - start, np.searchsorted(values, keys, "left"), np.searchsorted(values, keys, "right"))
+        ends.append(np.where(ranks == 0, 0, np.where(ranks == count, len(values), found)).tolist())
+        team.memory.pace()
     return ends
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -97,8 +96,7 @@ class Team:
         return (x for at in range(0, len(spans), step) for x in workers.map(work, spans[at : at + step]))
 
     def empty(self, shape: Shape, dtype: DType) -> NDArray[Any]:
-        self.store.reserve(math.prod(shape) * dtype.itemsize)
-        return self.keep(np.empty(shape, dtype))
+        return self.memory.allocate(shape, np.dtype(dtype), lasts=True)
 
     def keep(self, array: Any) -> NDArray[Any]:
         """Counts a new array against the task's memory."""
@@ -110,6 +108,7 @@ class Team:
     ) -> dict[int, list[NDArray[Any]]]:
         """`Post.exchange`, in which a task may list itself."""
         self.backlog.settle()
+        self.memory.pace()
         received = self.post.exchange({rank: arrays for rank, arrays in letters.items() if rank != self.rank}, into)
         return received | {self.rank: list(letters[self.rank])} if self.rank in letters else received
 

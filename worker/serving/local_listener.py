@@ -18,12 +18,12 @@ from farhand.worker.transfers import shared_memory
 class LocalListener:
     """The event loop owns every field. `name` is empty where shared memory is off or cannot be had."""
 
-    def __init__(self, find: Callable[[bytes], Session | None]) -> None:
+    def __init__(self, find: Callable[[bytes], Session | None], *, is_wanted: bool) -> None:
         self._find, self._loop = find, asyncio.get_running_loop()
         self._open: set[socket.socket] = set()
         self._push_sockets: set[socket.socket] = set()  # Those that stay open.
         self.name = ""
-        if segments.enabled():
+        if is_wanted and segments.enabled():
             with contextlib.suppress(OSError):
                 name, listener = os.urandom(16).hex(), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 listener.bind(local_socket.address(name))

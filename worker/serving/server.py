@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import atexit
 import errno
+import functools
 import logging
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import grpc
@@ -62,9 +63,10 @@ class Server:
     must show `token` and `credentials` (a file from `farhand keygen`), where those are set. Off loopback it needs
     credentials, or else `insecure=True`.
 
-    `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. `allow_code` lets
-    clients use `fh.call`, and `plugins` are loaded into this process. `data_dirs` are the folders that
-    `fh.load`, `fh.save` and `fh.glob` may use. `threads` is for tiles and BLAS, and `cpus` (`[0, 1]` or `"0-3,8"`) sets
+    `memory_limit` bounds the bytes of the arrays that it holds, as a number or as `"8GiB"`. With `spill_dir`, what
+    passes it goes to disk there. `allow_code` lets clients use `fh.call`, and `plugins` are loaded into this process.
+    `data_dirs` are the folders that `fh.load`, `fh.save` and `fh.glob` may use.
+    `threads` is for tiles and BLAS, and `cpus` (`[0, 1]` or `"0-3,8"`) sets
     the CPU affinity, both for this whole process, until `stop`. `metrics_port` serves Prometheus metrics on the same
     host, over plain HTTP and with no token; 0 picks a free port. `data_port` fixes the second port on that
     host, over which arrays travel, so that a firewall can name it. By default it is any free one.
@@ -79,6 +81,7 @@ class Server:
         credentials: CredentialsPath | None = None,
         insecure: bool = False,
         memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
         allow_code: bool = False,
         plugins: Iterable[str | os.PathLike[str]] = (),
         data_dirs: Iterable[str | os.PathLike[str]] = (),
@@ -97,6 +100,7 @@ class Server:
         self._filters = [str(device) for device in description.filters.get(name, ())]
         self._access = Access.resolve(token, description.token, credentials)
         self._limit = None if memory_limit is None else parse_size(memory_limit)
+        self._new_memory = _memory_maker(self._limit, spill_dir)
         host, port = split_address(description.tasks[name])
         self._host, self._port = _overridden(host, description.port or port, bind)
         if not (is_loopback(self._host) or self._access.credentials or insecure):
@@ -228,6 +232,7 @@ class Server:
         return errors.AlreadyExistsError(f"{problem}. Stop what holds it, or choose another port", task=self._name)
 
     async def _serve(self, hosts: list[str]) -> _Serving:
+        memory = self._new_memory()
         identity = Identity(
             protocol=wire.PROTOCOL_VERSION,
             version=VERSION,
@@ -235,11 +240,11 @@ class Server:
             incarnation=os.urandom(16).hex(),
             devices=[CPU, *ACCELERATORS],
             device_filters=self._filters,
-            memory_limit=None if self._limit is None else min(self._limit, 2**63),
+            memory_limit=min(self._limit or 0, 2**63) if memory.is_strict else None,
             arithmetic=arithmetic.fingerprint(),
         )
         SPARE.keep()
-        task = Task(self._name, Memory(self._limit), self._allow_code, data_dirs=self._folders)
+        task = Task(self._name, memory, self._allow_code, data_dirs=self._folders)
         task.workers.count = self._limits.threads
         service = Service(task, identity, self._access)
         health = Health(service)
@@ -309,6 +314,16 @@ async def _refuse(requests: Any, context: Any) -> None:
 async def _shut_down(server: grpc.aio.Server, service: Service) -> list[threading.Thread]:
     await server.stop(None)
     return service.close()
+
+
+def _memory_maker(limit: int | None, spill_dir: str | os.PathLike[str] | None) -> Callable[[], Memory]:
+    if spill_dir is None:
+        return functools.partial(Memory, limit)
+    if limit is None:
+        raise errors.InvalidArgumentError("a spill folder is for what passes the memory limit. Give a limit too")
+    from farhand.worker.storage import spill
+
+    return functools.partial(spill.SpillingMemory, limit, spill.checked_folder(spill_dir))
 
 
 def _overridden(host: str, port: int, bind: str | None) -> tuple[str, int]:

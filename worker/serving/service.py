@@ -61,7 +61,8 @@ def guarded(method: Method) -> Method:
 class Service:
     def __init__(self, task: Task, identity: Identity, access: Access) -> None:
         self._task, self.identity, self._access = task, identity, access
-        self._listener = LocalListener(lambda key: self._sessions.get(key))
+        # Shared memory cannot move to disk.
+        self._listener = LocalListener(lambda key: self._sessions.get(key), is_wanted=not task.memory.spills)
         self.data_listener = DataListener(access, lambda key: self._sessions.get(key))
         identity.local_socket = self._listener.name
         self._leases = leases.Leases()
@@ -246,4 +247,4 @@ class Service:
         held = usage(self._task, (value for session in sessions for value in session.store.contents()))
         backlog = sum(session.backlog for session in sessions)
         copies = total_bytes(array for reserve in tuple(self._task.memory.reserves) for array in reserve.copies())
-        return Figures(counters, *held, len(sessions), backlog, self._reconnects, copies)
+        return Figures(counters, *held, len(sessions), backlog, self._reconnects, copies, self._task.memory.spilled)

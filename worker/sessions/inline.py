@@ -90,7 +90,7 @@ class InlineRunner:
         if type(batch) is memoryview:
             # Any instruction might have to wait: for a transfer, the disk, or ops that have been put off.
             store = runner.store
-            if runner.arrivals.due or store.task.spill_folder or BUSY in store.absent or len(batch) > _MAX_BYTES:
+            if runner.arrivals.due or store.memory.spills or BUSY in store.absent or len(batch) > _MAX_BYTES:
                 self.give_up()
                 return False
             self._batches[0] = batch = SPARE.cover(encoding.unpack, batch)

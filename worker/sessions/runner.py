@@ -40,6 +40,7 @@ from farhand.worker.execution.programs import Program
 from farhand.worker.monitoring.counters import Counters
 from farhand.worker.monitoring.profile import Recorder, now
 from farhand.worker.pool.part import Part
+from farhand.worker.sessions.recency import Recency
 from farhand.worker.sessions.room import Room
 from farhand.worker.sessions.trimming import trim
 from farhand.worker.storage.spare import SPARE
@@ -56,6 +57,7 @@ from farhand.worker.transfers.pulls import Pulls
 _log = logging.getLogger("farhand.worker")
 _QUIET_WAIT = 0.02  # The client is told of a longer wait for a copy.
 _TRIM = object()
+_NOTHING = contextlib.nullcontext()
 
 
 class Outside(Protocol):
@@ -76,12 +78,13 @@ class Runner:
         owner = TaskContext(task)
         self.store, self.counters = owner.store, Counters()
         self.executor = executor = Executor(owner, self.store, self.counters)
-        self.pulls = Pulls(dialer, task.faults)
+        self.pulls = Pulls(dialer, task.faults, may_map=not task.memory.spills)
         self.inbox = Inbox(executor, self.pulls)
         self.arrivals = Arrivals(task.memory, self.pulls, outside.stirred)
         self.room = Room(executor, self.arrivals, self._report_pins, self._land_ended)
         self.mail = Mail(executor, self.pulls, dialer.failure_timeout, outside.offered, self._held_up_by)
         self.done = self.sheddings = 0
+        self._recency = Recency(self.store)
         self._endings = contextlib.ExitStack()
         self._received = self._used = 0  # As in a report.
         self._task, self._outside = task, outside
@@ -177,6 +180,7 @@ class Runner:
     def _run(self) -> None:
         show_name(self.thread)
         np.seterr(all="ignore")  # Dividing 0 by 0 is the user's business, and nobody reads warnings here.
+        self._task.memory.tenants.add(self._recency)
         try:
             with self._task.memory.waiting_with(self.room.wait):
                 while self._run_next():
@@ -185,6 +189,7 @@ class Runner:
         except Exception as error:
             self.breach(error)
         finally:
+            self._task.memory.tenants.discard(self._recency)
             self.executor.clear()
             self._endings.close()
             self.arrivals.close()
@@ -198,7 +203,9 @@ class Runner:
             trim()
         if batch is None or self._stopped:
             return False
-        self._execute(SPARE.cover(encoding.unpack, batch) if type(batch) is memoryview else batch, True)
+        batch = SPARE.cover(encoding.unpack, batch) if type(batch) is memoryview else batch
+        with self._recency.running(batch) if self._task.memory.spills else _NOTHING:
+            self._execute(batch, True)
         return True
 
     def _next_batch(self) -> Any:
@@ -311,7 +318,7 @@ class Runner:
 
     def _expect(self, arrival: Arrival) -> None:
         self.store.expect(arrival.outputs, functools.partial(self._await, arrival))
-        if self._task.memory.limit is not None and arrival.room is None:
+        if self._task.memory.is_strict and arrival.room is None:
             self._await(arrival)  # It must be refused now, and not take room that later instructions free.
 
     def _await(self, arrival: Arrival) -> None:
@@ -397,7 +404,7 @@ class Runner:
         """Lets later work pass a bundle that has not come, or else waits for it."""
         memory, executor = self._task.memory, self.executor
         # Under a limit it takes its room here, so its size must be known. A cancel would end it even if it is a vote.
-        may_pass = (receive.nbytes is not None or memory.limit is None) and not executor.owner.in_doubt
+        may_pass = (receive.nbytes is not None or not memory.is_strict) and not executor.owner.in_doubt
         if may_pass and len(self.arrivals.due) < MAX_LATE:
             if executor.recorder is not None:
                 executor.recorder.postpone(receive.pin)

@@ -12,9 +12,10 @@ from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.route import Route
 from farhand.protos import encoding, wire
 from farhand.protos.sequence import Incoming, Outgoing
-from farhand.protos.worker_pb2 import Command, Report
+from farhand.protos.worker_pb2 import Activity, Command, Report
 from farhand.worker.fusion.backlog import BUSY
 from farhand.worker.sessions.inline import InlineRunner
+from farhand.worker.sessions.pulse import Pulse
 from farhand.worker.sessions.runner import Runner
 from farhand.worker.sessions.trimming import TrimTimer
 from farhand.worker.storage.spare import SPARE
@@ -78,6 +79,9 @@ class Session:
         self.store, self.counters = self.runner.store, self.runner.counters
         self._inline = InlineRunner(self.runner)
         self._trims = TrimTimer(self.runner.trim)
+        self._pulse = Pulse(self._beat)
+        self._activity: Activity | None = None  # For the next report.
+        self._was_busy = False
         self._replying = False  # Whether the reader is about to write the report itself.
         self._loop = asyncio.get_running_loop()
         self._commands = Incoming()
@@ -118,6 +122,7 @@ class Session:
             raise ValueError(f"more than {wire.WINDOW_BATCHES} batches were sent ahead")
         if command.transfer:
             arrivals.announce(number, *encoding.unpack(command.transfer))
+        self._pulse.note_work()
         before = self._progress
         self._replying = True
         self._inline.submit(body, idle=ahead == 1)
@@ -162,6 +167,10 @@ class Session:
             progress.moving[:], progress.late[:] = arrivals.moving()
         arrivals.uploads.acknowledge(progress)
         progress.failed_copies, progress.sheddings = self.runner.pulls.failed_copies, self.runner.sheddings
+        if taken is None and self._activity is not None:
+            report, self._activity = Report(activity=self._activity), None
+            report.MergeFrom(progress)
+            return report.SerializeToString(), True
         if taken is None:
             return progress.SerializeToString(), True
         report = Report(number=taken[0], failed_copies=progress.failed_copies, sheddings=progress.sheddings)
@@ -183,6 +192,7 @@ class Session:
     def close(self) -> None:
         self._closed = True
         self._trims.close()
+        self._pulse.close()
         self.keep_local_stream(0, None)
         self.runner.stop()
         self._inline.give_up()
@@ -200,6 +210,15 @@ class Session:
     def stirred(self) -> None:
         with contextlib.suppress(RuntimeError):  # The server has stopped.
             self._loop.call_soon_threadsafe(self._guarded, self._look_at_arrivals)
+
+    def _beat(self) -> bool:
+        done, (left, site) = self.runner.done, self.runner.executor.activity()
+        is_busy = bool(self.backlog or left)
+        if (is_busy or self._was_busy) and self.writer is not None:
+            self._activity = Activity(batch=done + bool(self.backlog and left), left=left, site=site)
+            self.writer.wake(last=False)
+        self._was_busy = is_busy
+        return is_busy
 
     def _look_at_arrivals(self) -> None:
         """A runner lands what has come at the end of each batch. With no batch to run, the loop does it."""

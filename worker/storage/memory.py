@@ -38,6 +38,15 @@ def total_bytes(values: Iterable[Any]) -> int:
     return sum({id(buffer): getattr(buffer, "nbytes", 0) for buffer in buffers}.values())
 
 
+def is_counted(buffer: NDArray[Any]) -> bool:
+    """One that is mapped from a file is not, since the kernel can take its pages back."""
+    return buffer.base is None or getattr(buffer.base, "takes_memory", False)
+
+
+def _owns_data(array: NDArray[Any]) -> bool:
+    return array.flags.owndata or hasattr(array.base, "is_own_buffer")
+
+
 def _references(box: Any, key: Any) -> int:
     return sys.getrefcount(box[key])
 
@@ -50,10 +59,10 @@ def held_alone(box: Any, key: Any = 0) -> bool:
     if type(box[key]) is not np.ndarray or _references(box, key) != _ALONE:
         return False
     array = box[key]
-    if array.base is None or not array.flags.writeable:
-        return bool(array.flags.owndata and array.flags.writeable)
+    if type(array.base) is not np.ndarray or not array.flags.writeable:
+        return bool(array.flags.writeable and _owns_data(array))
     # A view that skips part of its buffer, or repeats it, is copied instead.
-    whole = type(array.base) is np.ndarray and array.base.flags.owndata and array.base.nbytes == array.nbytes
+    whole = _owns_data(array.base) and array.base.nbytes == array.nbytes
     return bool(whole and array.flags.forc and sys.getrefcount(array.base) == _ALONE)
 
 
@@ -95,6 +104,18 @@ class Reserve(Protocol):
         """Drops what it can, on any thread. Returns whether there was anything."""
 
 
+Use = tuple[int, int]  # The greater, the sooner it is likely to be needed again.
+
+
+class Tenant(Protocol):
+    """A session, which knows when its arrays were used."""
+
+    working: threading.RLock  # Held by the only thread that may write to them.
+
+    def uses(self) -> Iterable[tuple[Use, NDArray[Any], Any]]:
+        """Each array, with a lock that its other writers hold, or None."""
+
+
 class _Patience(threading.local):
     waiter: Waiter | None = None
     may_overdraw = False
@@ -103,8 +124,11 @@ class _Patience(threading.local):
 class Memory:
     """The budget that all the stores of a task share. With no limit, it refuses only what the machine cannot hold."""
 
+    spills = False
+
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
+        self.is_strict = limit is not None and not self.spills  # Whether room has to be claimed in program order.
         self._machine = cap_memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         self._lock = threading.Lock()  # Guards the two fields below.
         self._used = 0
@@ -112,6 +136,12 @@ class Memory:
         self._freed: deque[_Buffer] = deque()  # Finalizers run at any allocation, so they only append here.
         self._patience = _Patience()
         self.reserves: set[Reserve] = set()
+        self.tenants: set[Tenant] = set()
+
+    @property
+    def spilled(self) -> int:
+        """The bytes that are on disk."""
+        return 0
 
     @property
     def used(self) -> int:
@@ -170,8 +200,11 @@ class Memory:
         if (waiter := self._patience.waiter) is not None and shortfall():
             waiter(shortfall)
 
-    def check(self, nbytes: int) -> None:
-        """Refuses an allocation that would not fit."""
+    def pace(self) -> None:
+        """For long ops to call now and then, so that what they have read from disk does not pile up."""
+
+    def check(self, nbytes: int, *, at_once: bool = False) -> None:
+        """Refuses an allocation that would not fit. `at_once` says that a kernel will make it all in one call."""
         if nbytes > self._machine:
             raise ResourceExhaustedError(
                 f"it needs {nbytes:,} bytes, and the machine or container has {self._machine:,}"
@@ -193,8 +226,8 @@ class Memory:
         if array.shape == VOTE_SHAPE:
             return array
         buffer = owner(array)
-        if buffer.base is not None and not getattr(buffer.base, "takes_memory", False):
-            return array  # Mapped from a file, so the kernel can take the pages back.
+        if not is_counted(buffer):
+            return array
         nbytes = max(buffer.nbytes, MIN_ARRAY_BYTES)
         if self.limit is not None and self._used + nbytes > self.limit and not self._counts(buffer):
             self.shed_for(nbytes)
@@ -202,16 +235,29 @@ class Memory:
         with self._lock:
             if not self._counts(buffer):
                 self._check_limit(nbytes)
-                entry = _Buffer(buffer, self._freed.append)
-                entry.key, entry.nbytes = id(buffer), nbytes
-                self._buffers[entry.key] = entry
-                self._used += entry.nbytes
+                self._enter(buffer, nbytes)
         return array
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, lasts: bool = False) -> NDArray[Any]:
+        """`lasts` says that it is for a result, and not for something on its way."""
         self.check(math.prod(shape) * dtype.itemsize)
         array: NDArray[Any] = self.track(np.empty(shape, dtype))
         return array
+
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        self.check(array.nbytes)
+        result: NDArray[Any] = self.track(array.copy("K"))
+        return result
+
+    def stand_in(self, nbytes: int) -> NDArray[Any] | None:
+        """Holds the room of a result that is yet to come. Its pages are never touched, so it takes no real memory."""
+        return self.allocate((nbytes,), np.dtype(np.uint8)) if self.is_strict else None
+
+    def _enter(self, buffer: NDArray[Any], nbytes: int) -> None:
+        entry = _Buffer(buffer, self._freed.append)
+        entry.key, entry.nbytes = id(buffer), nbytes
+        self._buffers[entry.key] = entry
+        self._used += nbytes
 
     def _await_room_for(self, nbytes: int) -> None:
         def shortfall() -> int:

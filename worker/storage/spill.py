@@ -1,50 +1,191 @@
-"""Buffers that a store has evicted to disk."""
+"""A memory budget that moves arrays to disk before it refuses any.
+
+Arrays in memory may take three quarters of the limit. The rest is for letters, a kernel's temporaries, and the pages
+of arrays on disk that are in use. Nothing is ever reloaded: ops work on those arrays where they are.
+"""
 
 from __future__ import annotations
 
-import weakref
+import contextlib
+import errno
+import math
+import os
+import sys
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.protos import errors, wire
+from farhand.worker.storage.memory import MIN_ARRAY_BYTES, VOTE_SHAPE, Memory, Use, is_counted, owner
+from farhand.worker.storage.pages import Disk
+from farhand.worker.storage.residency import Residency
 
-class Window(NamedTuple):
-    """How an array looks into its buffer."""
+T = TypeVar("T")
+_NEVER: Use = (-1, 0)
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    offset: int
-    strides: tuple[int, ...]
-    writeable: bool
 
-    @staticmethod
-    def of(array: NDArray[Any], buffer: NDArray[Any]) -> Window:
-        offset = array.__array_interface__["data"][0] - buffer.__array_interface__["data"][0]
-        return Window(array.shape, array.dtype, offset if array.size else 0, array.strides, array.flags.writeable)
+def checked_folder(folder: str | os.PathLike[str]) -> str:
+    """Makes the folder if need be, and tries it."""
+    if sys.platform != "linux":
+        raise errors.FailedPreconditionError("spilling to disk needs Linux. Leave the spill folder out")
+    try:
+        os.makedirs(path := os.path.abspath(folder), exist_ok=True)
+        Disk(path).allocate((1,), np.dtype(np.uint8))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            problem = f"cannot spill to {os.fspath(folder)!r}: {error.strerror}"
+            raise errors.InvalidArgumentError(f"{problem}. Name a folder that this worker can write to") from None
+    return path
 
-    def onto(self, buffer: NDArray[Any]) -> NDArray[Any]:
-        array: NDArray[Any] = np.ndarray(self.shape, self.dtype, buffer.ravel("K"), self.offset, self.strides)
-        array.flags.writeable = self.writeable
+
+class SpillingMemory(Memory):
+    limit: int
+    spills = True
+
+    def __init__(self, limit: int, folder: str) -> None:
+        super().__init__(limit)
+        self._disk, self._budget = Disk(folder), limit * 3 // 4
+        self._residency = Residency(self._disk, limit)
+        self._moving = threading.RLock()  # One thread at a time moves arrays, so that none is moved twice.
+
+    @property
+    def spilled(self) -> int:
+        return self._disk.used
+
+    @property
+    def room(self) -> int:
+        return max(self._budget - self.used, 0) + self._disk.room
+
+    def shortfall(self, nbytes: int) -> int:
+        return 0
+
+    def could_hold(self, nbytes: int) -> bool:
+        return True
+
+    def shed_for(self, nbytes: int) -> bool:
+        return False
+
+    def pace(self) -> None:
+        self._residency.check()
+
+    def check(self, nbytes: int, *, at_once: bool = False) -> None:
+        if not at_once:
+            return
+        if nbytes > self.limit:
+            raise errors.ResourceExhaustedError(
+                f"it needs {nbytes:,} bytes in memory at once, and the task's limit is {self.limit:,}. "
+                "Run it on a pool, which works a block at a time, or raise --memory-limit"
+            )
+        if nbytes >= wire.LARGE_BYTES:
+            self._fits(nbytes)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, lasts: bool = False) -> NDArray[Any]:
+        nbytes = math.prod(shape) * dtype.itemsize
+        may_stay = wire.LARGE_BYTES <= nbytes <= self._budget and (
+            self._fits(nbytes) or (not lasts and self.used + nbytes <= self.limit)
+        )
+        if nbytes >= wire.LARGE_BYTES and not may_stay:
+            array = self._on_disk(nbytes, lambda: self._disk.allocate(shape, dtype))
+            if array is not None:
+                return array
+        array = np.empty(shape, dtype)
+        self._count(array, nbytes)
         return array
 
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        result = self.allocate(array.transpose(order).shape, array.dtype, lasts=True).transpose(np.argsort(order))
+        result[...] = array
+        return result
 
-class Spilled:
-    """One buffer, in a file with no name, which ends with this object or with the process."""
+    def track(self, array: Any) -> Any:
+        if not isinstance(array, np.ndarray) or array.shape == VOTE_SHAPE or not self._is_new(buffer := owner(array)):
+            return array
+        if _can_move(buffer) and (buffer.nbytes > self._budget or not self._fits(buffer.nbytes)):
+            self._on_disk(buffer.nbytes, lambda: self._disk.take(buffer))
+        if buffer not in self._disk:
+            self._count(buffer, buffer.nbytes)
+        return array
 
-    def __init__(self, buffer: NDArray[Any], folder: str) -> None:
-        self.nbytes = buffer.nbytes
-        import tempfile  # Few workers spill, and it slows down every start.
+    def _is_new(self, buffer: NDArray[Any]) -> bool:
+        self.pace()
+        return is_counted(buffer) and buffer not in self._disk and not self._counts(buffer)
 
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._file.write(buffer.ravel("K").view(np.uint8).data)
-        self._file.flush()
+    def _count(self, buffer: NDArray[Any], nbytes: int) -> None:
+        nbytes = max(nbytes, MIN_ARRAY_BYTES)
+        if self._used + nbytes > self.limit and not self._fits(nbytes) and self._lacks(nbytes):
+            self._shed()
+            if self._lacks(nbytes) and not self._patience.may_overdraw:
+                raise errors.ResourceExhaustedError(
+                    f"it needs {nbytes:,} bytes, and the task holds {self.used:,} of its memory limit of "
+                    f"{self.limit:,}, which it cannot move to {self._disk.folder}. Arrays under "
+                    f"{wire.LARGE_BYTES:,} bytes never move. Drop some tensors, free that disk, or raise --memory-limit"
+                )
+        with self._lock:
+            self._enter(buffer, nbytes)
 
-    def load(self, allocate: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
-        buffer = allocate(self.nbytes)
-        self._file.seek(0)
-        if self._file.readinto(buffer.data) != self.nbytes:
-            raise OSError("a spilled array has been truncated")
-        return buffer
+    def _lacks(self, nbytes: int) -> bool:
+        """A session at work may hold the budget with arrays that only it can move. That is no reason to refuse."""
+        return self.used + nbytes > self.limit + (self._budget if len(self.tenants) > 1 else 0)
+
+    def _fits(self, nbytes: int) -> bool:
+        """Whether so much more fits the budget, once the coldest arrays have gone to disk."""
+        if self.used + nbytes > self._budget:
+            with self._moving, contextlib.ExitStack() as held, contextlib.suppress(OSError):
+                # It frees somewhat more, since finding the coldest takes a look at every value.
+                for buffer, lock in self._coldest(held):
+                    if self.used + nbytes <= self._budget * 7 // 8:
+                        break
+                    if lock is None or _try(lock, held):
+                        self._move(buffer)
+        return self.used + nbytes <= self._budget
+
+    def _coldest(self, held: contextlib.ExitStack) -> list[tuple[NDArray[Any], Any]]:
+        """The buffers that may move while `held` is open. Second copies come first."""
+        uses = [(_NEVER, array, None) for reserve in tuple(self.reserves) for array in reserve.arrays()]
+        uses += [use for tenant in tuple(self.tenants) if _try(tenant.working, held) for use in tenant.uses()]
+        found: dict[int, tuple[NDArray[Any], Any]] = {}
+        for _, array, lock in sorted(uses, key=lambda each: each[0]):  # A buffer's warmest use decides its place.
+            if self._counts(buffer := owner(array)) and _can_move(buffer):
+                found[id(buffer)] = buffer, found.pop(id(buffer), (None, None))[1] or lock
+        return list(found.values())
+
+    def _move(self, buffer: NDArray[Any]) -> None:
+        self._disk.take(buffer)
+        with self._lock:
+            self._used -= self._buffers.pop(id(buffer)).nbytes
+        self._residency.watch()
+
+    def _on_disk(self, nbytes: int, put: Callable[[], T]) -> T | None:
+        """What `put` gives, or None if the disk is full but the limit has room. Second copies give way to it."""
+        while True:
+            try:
+                done = put()
+            except OSError as error:
+                if self.used + nbytes <= self.limit:
+                    return None
+                if not self._shed():
+                    raise errors.ResourceExhaustedError(
+                        f"it needs {nbytes:,} bytes, the task holds {self.used:,} of its memory limit of "
+                        f"{self.limit:,}, and it cannot spill to {self._disk.folder}: {error.strerror}. "
+                        "Drop some tensors, free that disk, or give --spill-dir a larger one"
+                    ) from None
+            else:
+                self._residency.watch()
+                return done
+
+    def _shed(self) -> bool:
+        return sum([reserve.shed() for reserve in tuple(self.reserves)]) > 0
+
+
+def _can_move(buffer: NDArray[Any]) -> bool:
+    return type(buffer) is np.ndarray and buffer.flags.owndata and buffer.nbytes >= wire.LARGE_BYTES
+
+
+def _try(lock: Any, held: contextlib.ExitStack) -> bool:
+    if is_taken := bool(lock.acquire(blocking=False)):
+        held.callback(lock.release)
+    return is_taken

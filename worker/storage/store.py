@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 from farhand.protos import encoding, wire
 from farhand.protos.errors import Failure
 from farhand.worker.storage.memory import MIN_ARRAY_BYTES, held_alone, owner, sealed_alone
-from farhand.worker.storage.spill import Spilled, Window
 from farhand.worker.storage.task import Task
 
 
@@ -41,12 +39,11 @@ class Store:
     def __init__(self, task: Task) -> None:
         self.task, self.memory = task, task.memory
         self.resident: dict[int, Any] = {}
-        self.absent: dict[int, Callable[[], None]] = {}  # On their way, put off, or evicted. The function ends that.
+        self.absent: dict[int, Callable[[], None]] = {}  # On their way, or put off. The function ends that.
         self.recyclable: set[int] = set()  # When one of these is freed, its value goes to `recycled`.
         self.recycled: list[Any] = []
         self._failed: dict[int, Failure] = {}
         self._withheld: dict[int, Any] = {}  # What failed handles get back once the user has seen the failure.
-        self._evicted: dict[int, tuple[Spilled, Window]] = {}
         self._pins: dict[int, list[encoding.Item]] = {}
         self._staged: dict[int, Any] = {}
 
@@ -75,11 +72,11 @@ class Store:
             self.recycled.append(self.resident.get(handle))
         if self.resident.pop(handle, None) is not None or self._pins.pop(handle, None) is not None:
             return
-        for table in (self._evicted, self._failed, self._withheld, self.absent):
+        for table in (self._failed, self._withheld, self.absent):
             table.pop(handle, None)
 
     def clear(self) -> None:
-        for table in (self.resident, self._failed, self.absent, self._evicted, self._pins, self._staged):
+        for table in (self.resident, self._failed, self.absent, self._pins, self._staged):
             table.clear()
         self._withheld.clear()
 
@@ -105,7 +102,7 @@ class Store:
         return self.absent.pop(handle, None) is not None
 
     def pin(self, number: int, items: list[encoding.Item]) -> None:
-        """Keeps a bundle for a receiver, neither evicted nor overwritten, until `number` is freed."""
+        """Keeps a bundle for a receiver, never overwritten, until `number` is freed."""
         self._pins[number] = items
 
     def pinned(self, number: int) -> list[encoding.Item] | None:
@@ -171,47 +168,17 @@ class Store:
             if sealed_alone(box):
                 box[0] = box[0].copy("K")
                 return self.memory.track(box[0])
-            self.reserve(box[0].nbytes)
-            return self.memory.track(box[0].copy("K"))
+            return self.memory.copy(box[0])
 
-    def reserve(self, nbytes: int) -> None:
-        """Makes sure that an allocation fits. It evicts before it refuses."""
-        if self.task.spill_folder is not None:
-            self.evict(self.memory.shortfall(max(nbytes, MIN_ARRAY_BYTES)), self.task.spill_folder)
-        self.memory.check(nbytes)
+    def reserve(self, nbytes: int, *, at_once: bool = False) -> None:
+        """Makes sure that an allocation fits, as `Memory.check` does."""
+        self.memory.check(nbytes, at_once=at_once)
 
-    def evict(self, nbytes: int, folder: str) -> None:
-        """Writes the oldest large buffers to disk, each with all its views, until so many bytes are free."""
-        for handles in self._by_buffer() if nbytes > 0 else ():
-            box = [owner(self.resident[handles[0]])]
-            windows = {handle: Window.of(self.resident.pop(handle), box[0]) for handle in handles}
-            try:
-                if held_alone(box):
-                    spilled = Spilled(box[0], folder)
-                    nbytes -= spilled.nbytes
-                    self._evicted.update({handle: (spilled, window) for handle, window in windows.items()})
-                    self.absent.update(dict.fromkeys(handles, functools.partial(self._reload, spilled)))
-                    windows.clear()
-            finally:
-                self.resident.update({handle: window.onto(box[0]) for handle, window in windows.items()})
-            if nbytes <= 0:
-                return
+    def by_handle(self) -> dict[int, Any]:
+        """The values that it has, and its pins as lists of them."""
+        return self.resident | self._withheld | self._pins
 
     def contents(self) -> list[Any]:
         """All that it has in memory, failures included."""
         pinned = [item for items in self._pins.copy().values() for item in items]
         return [*self.resident.copy().values(), *(self._failed | self._withheld).values(), *pinned]
-
-    def _by_buffer(self) -> list[list[int]]:
-        groups: dict[int, list[int]] = {}
-        for handle, value in self.resident.items():
-            if type(value) is np.ndarray and (buffer := owner(value)).nbytes >= wire.LARGE_BYTES and buffer.flags.forc:
-                groups.setdefault(id(buffer), []).append(handle)
-        return list(groups.values())
-
-    def _reload(self, spilled: Spilled) -> None:
-        self.reserve(spilled.nbytes)
-        buffer = spilled.load(lambda nbytes: self.memory.allocate((nbytes,), np.dtype(np.uint8)))
-        for handle in [handle for handle, entry in self._evicted.items() if entry[0] is spilled]:
-            self.resident[handle] = self._evicted.pop(handle)[1].onto(buffer)
-            del self.absent[handle]

@@ -24,7 +24,6 @@ class Task:
     allow_code: bool = False
     is_client: bool = False
     data_dirs: Folders = field(default_factory=Folders)
-    spill_folder: str | None = None  # Where its stores may evict to. Without one they refuse instead.
     shared: dict[tuple[str, str], Cell] = field(default_factory=dict)  # By container and name.
     shared_lock: threading.RLock = field(default_factory=threading.RLock)
     faults: Faults = field(default_factory=Faults)

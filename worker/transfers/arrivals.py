@@ -171,9 +171,9 @@ class Arrivals:
                 held.clear()
 
     def _reserve(self, nbytes: int) -> Any:
-        """An array that is never touched, and so takes no real memory. It may wait, so `_lock` is not held."""
+        """It may wait, so `_lock` is not held."""
         try:
-            return None if self._memory.limit is None else self._memory.allocate((nbytes,), np.dtype(np.uint8))
+            return self._memory.stand_in(nbytes)
         except (Error, MemoryError):
             return None  # The transfer finds that out itself, unless what it brings is its source's failure.
 

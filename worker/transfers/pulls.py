@@ -23,8 +23,9 @@ from farhand.worker.storage.spare import SPARE
 class Pulls:
     """Several threads may pull at once. `_lock` guards every write, and the event loop replaces `peers`."""
 
-    def __init__(self, dialer: Dialer, faults: Faults) -> None:
-        self._dialer, self.faults = dialer, faults
+    def __init__(self, dialer: Dialer, faults: Faults, *, may_map: bool) -> None:
+        """`may_map` allows shared memory."""
+        self._dialer, self.faults, self._may_map = dialer, faults, may_map
         self._lock = threading.Lock()
         self._idle: dict[int, list[Route]] = {}
         self._busy: dict[Route, tuple[int, Callable[[], bool]]] = {}
@@ -82,7 +83,7 @@ class Pulls:
         assert route is not None
         try:
             with SPARE.guarding(allocate) as guarded:
-                delivery = route.pull(pin, guarded, following=following, in_place=in_place)
+                delivery = route.pull(pin, guarded, following=following, in_place=in_place or not self._may_map)
         except UnavailableError as error:
             with self._lock:
                 if final():

@@ -1,0 +1,141 @@
+"""A budget that spills, with no process or socket."""
+
+import mmap
+import threading
+
+import numpy as np
+import pytest
+
+import farhand as fh
+from farhand.protos.instructions import RunOp
+from farhand.worker.sessions.recency import Recency
+from farhand.worker.storage.memory import held_alone
+from farhand.worker.storage.pages import Disk
+from farhand.worker.storage.spill import SpillingMemory
+from farhand.worker.storage.task import Task
+from farhand.worker.storage.variables import Cell, Handle, TaskContext
+
+from support import TASK_0
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def task(tmp_path):
+    task = Task(TASK_0, SpillingMemory(6 * MIB, str(tmp_path)))
+    yield task
+    task.memory.tenants.clear()
+
+
+def session(task):
+    store = TaskContext(task).store
+    task.memory.tenants.add(recency := Recency(store))
+    return store, recency
+
+
+def ramp(start=0):
+    return np.arange(start, start + MIB // 8, dtype=float)
+
+
+def fill(store, recency, handles):
+    for handle in handles:
+        with recency.running([0, RunOp(0, handle, 0, ()).flat()]):
+            store.put(handle, store.memory.track(ramp(handle)))
+
+
+def is_on_disk(array):
+    """By the kernel's own account of the array's middle."""
+    address = array.__array_interface__["data"][0] + mmap.PAGESIZE
+    with open("/proc/self/maps") as lines:
+        for span, permissions, *_ in map(str.split, lines):
+            start, stop = (int(end, 16) for end in span.split("-"))
+            if start <= address < stop:
+                return permissions.endswith("s")
+    raise AssertionError("it is not mapped")
+
+
+def test_the_coldest_go_first_and_what_the_batch_needs_stays(task):
+    store, recency = session(task)
+    fill(store, recency, [1, 2, 3, 4])
+    assert task.memory.spilled == 0
+    with recency.running([0, RunOp(0, 5, 0, ()).flat(), 0, RunOp(0, 6, 0, (1,)).flat()]):
+        store.put(5, task.memory.track(ramp(5)))
+    assert [handle for handle, array in store.resident.items() if is_on_disk(array)] == [2, 3]
+    assert task.memory.used == 3 * MIB
+    for handle in range(1, 6):
+        np.testing.assert_array_equal(store.get(handle), ramp(handle))
+
+
+def test_views_pins_and_writes_notice_nothing(task, tmp_path):
+    store, recency = session(task)
+    fill(store, recency, [0])
+    view = store.get(0).reshape(256, 512).T[::-3, 5:]
+    store.pin(100, [store.get(0)[1:]])
+    fill(store, recency, range(1, 9))
+    assert is_on_disk(store.get(0))
+    store.get(0)[...] += 1
+    task.memory._disk.unmap_pages()
+    np.testing.assert_array_equal(view, ramp(1).reshape(256, 512).T[::-3, 5:])
+    np.testing.assert_array_equal(store.pinned(100)[0], ramp(1)[1:])
+    assert not list(tmp_path.iterdir())
+    del view
+    store.clear()
+    assert (task.memory.used, task.memory.spilled) == (0, 0)
+    with open("/proc/self/maps") as lines:
+        assert str(tmp_path) not in lines.read()
+
+
+def test_an_array_that_is_made_on_disk_is_written_in_place(task):
+    box = [task.memory.allocate((1024, 1024), np.dtype(float))]
+    assert is_on_disk(box[0])
+    assert held_alone(box)
+    view = box[0][1:]
+    assert not held_alone(box)
+    del view
+    box[0] = box[0].T
+    assert held_alone(box)
+    box[0][...] = np.arange(1024)
+    copy = task.memory.copy(box[0])
+    assert (copy.strides, is_on_disk(copy), (copy == np.arange(1024)).all()) == (box[0].strides, True, True)
+
+
+@pytest.mark.parametrize("writer", ["session", "variable"])
+def test_what_another_thread_may_be_writing_stays_where_it_is(task, writer):
+    other, others = session(task)
+    fill(other, others, [1, 2, 3, 4])
+    array = other.get(1)
+    other.put(1, Handle(cell := Cell(array, "", "shared"), None))
+    store, recency = session(task)
+    with others.working if writer == "session" else cell.lock:
+        thread = threading.Thread(target=fill, args=(store, recency, range(9)))
+        thread.start()
+        thread.join()
+    assert (len(store.resident), is_on_disk(array), is_on_disk(other.get(2))) == (9, False, writer == "variable")
+    fill(store, recency, range(9, 18))
+    assert is_on_disk(array)
+
+
+def test_a_full_disk_leaves_the_whole_limit_and_takes_second_copies_first(task, monkeypatch):
+    class Copies(list):
+        def arrays(self):
+            return list(self)
+
+        def shed(self):
+            return bool([self.pop() for _ in list(self)])
+
+    monkeypatch.setattr(Disk, "room", 0)
+    task.memory.reserves.add(type("Reserve", (Copies,), {"__hash__": object.__hash__})([task.memory.track(ramp())]))
+    store, recency = session(task)
+    fill(store, recency, range(6))
+    with pytest.raises(fh.errors.ResourceExhaustedError, match=r"cannot spill to .*No space left.*--spill-dir"):
+        fill(store, recency, [6])
+    np.testing.assert_array_equal(store.get(5), ramp(5))
+
+
+def test_small_arrays_push_large_ones_out_and_are_refused_past_the_limit(task):
+    store, recency = session(task)
+    fill(store, recency, range(4))
+    small = [task.memory.track(np.ones(4096)) for _ in range(192)]
+    assert (task.memory.used, all(map(is_on_disk, store.resident.values()))) == (6 * MIB, True)
+    with pytest.raises(fh.errors.ResourceExhaustedError, match="never move"):
+        small.append(task.memory.track(np.ones(1)))
