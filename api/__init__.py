@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from farhand import distribute as distribute
     from farhand import errors as errors
     from farhand import fft as fft
+    from farhand import lib as lib
     from farhand import linalg as linalg
     from farhand import nn as nn
     from farhand import optim as optim
@@ -75,6 +76,7 @@ _MODULES = (
     "distribute",
     "errors",
     "fft",
+    "lib",
     "linalg",
     "nn",
     "optim",

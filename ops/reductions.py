@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Op, Result
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Op, Result, Shape
 from farhand.ops.rules import Axes, many_axes, on_arrays, one, one_axis
 
 
@@ -18,7 +18,14 @@ def _result_dtype(name: str, given: DType, wanted: DType | None) -> DType:
     return wanted if wanted is not None else np.asarray(getattr(np, name)(one(given))).dtype
 
 
-def _gradient_of(partial: Callable[..., Any]) -> Callable[..., Any]:
+def result_of(op: Op, x: Meta, **attrs: Any) -> tuple[Shape, DType]:
+    """What a reduction gives."""
+    infer: Any = op.infer
+    found: tuple[Shape, DType] = infer(x, **attrs)
+    return found
+
+
+def gradient_of(partial: Callable[..., Any]) -> Callable[..., Any]:
     """`partial(xp, g, y, x, axes, **attrs)` gets a `g` and a `y()` that broadcast against `x`."""
 
     def gradient(xp: Any, g: Any, y: Any, x: Any, *, axis: Axes | None, keepdims: bool, **attrs: Any) -> tuple[Any]:
@@ -102,7 +109,7 @@ def _reduction(
         return tuple(shape), _result_dtype(name, x.dtype, dtype)
 
     return on_arrays(
-        name, None, rule, gradient=_gradient_of(partial) if partial else NOT_DIFFERENTIABLE, pattern="reduce"
+        name, None, rule, gradient=gradient_of(partial) if partial else NOT_DIFFERENTIABLE, pattern="reduce"
     )
 
 

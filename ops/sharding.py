@@ -8,6 +8,7 @@ they may depend on the data.
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -353,6 +354,9 @@ def _repeated_axis(call: Call) -> Axis:
 def _selected_axis(call: Call) -> Axis:
     x, *arrays = call.operands
     found, result = indexing.Selection.of(call.attrs["key"], len(shape_of(x)), arrays), call.results[0]
+    has_one_list = len(arrays) == found.ndim == 1 and int not in map(type, call.attrs["key"])
+    if has_one_list and result and result.size >= 2 * math.prod(shape_of(x)) and call.fresh()[0] == found.at:
+        return found.at  # Rows that are repeated move once each, to lie as the arrays do that they will meet.
     if call.axes[0] in found.kept:
         return found.kept[call.axes[0]]
     for array, axis in zip(arrays, call.axes[1:], strict=True):

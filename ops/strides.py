@@ -90,6 +90,8 @@ def _of_view(x: Meta, step: Step, shape: Shape) -> Strides:
     if step.name == "broadcast_to":
         kept = [0 if n == 1 else stride for n, stride in zip(x.shape, own, strict=True)]
         return _canonical(shape, [0] * (len(shape) - x.ndim) + kept)
+    if step.name == "sliding_window_view":
+        return _canonical(shape, [*own, *[own[axis] for axis in step.attrs["axes"]]])
     if key is not None:
         if 0 in x.shape:
             return None

@@ -60,7 +60,7 @@ SPELLINGS = {
 }
 # Ops that only serve others, or that another's spelling stands for.
 UNLISTED = {
-    *(REGISTRY[name] for name in ("pick", "element", "move", "scatter", "store_code")),
+    *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "scatter", "store_code")),
     *in_place.IN_PLACE.values(),
     *(variables.add_rows, variables.decay_and_add, variables.destroy, variables.rehearse, variables.update_items),
     *(*promises.PREPARING, promises.agree, promises.commit, promises.vote),

@@ -10,12 +10,14 @@ from numpy.typing import DTypeLike
 
 from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints, stays
 from farhand._namespace.manipulation import broadcast_arrays, permute_dims, reshape
+from farhand.client.arrays import windowed
 from farhand.client.arrays.apply import adopt, apply, apply_on, copy_of
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.pointer import anchor_of, value_of
 from farhand.client.arrays.tensor import Tensor, as_scalar, is_scalar, wrap
 from farhand.client.arrays.variable import Variable
 from farhand.client.dispatch.reading import resolve
+from farhand.client.events.source_lines import here
 from farhand.ops import creation as ops
 from farhand.ops.base import DType, Op, identity
 from farhand.ops.dtypes import astype
@@ -79,39 +81,54 @@ def _dtype_of(value: Any) -> DType:
     return as_meta(value).dtype if isinstance(value, int) else np.asarray(value).dtype
 
 
-def _like(x: Operand, dtype: DTypeLike | None, device: DeviceLike | None, op: Op, *operands: Operand) -> Tensor:
+def _like(x: Operand, dtype: Any, device: DeviceLike | None, other: Ints | None, op: Op, *operands: Operand) -> Tensor:
     like = x if isinstance(x, Tensor | Variable) else None
     model = np.asarray(x) if like is None else like
-    shape, wanted = model.shape, as_dtype(dtype, model.dtype)
+    shape, wanted = model.shape if other is None else as_ints(other), as_dtype(dtype, model.dtype)
+    if like is not None and other is None and (found := windowed.windows_of(anchor_of(like))) is not None:
+        return wrap(found.over(value_of(_like(wrap(found.base), wanted, device, None, op, *operands)), here()))
     strides = strides_of(model) if like is None else resolve(anchor_of(like)).strides
-    # NumPy keeps the model's order of axes.
-    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])) if strides and all(strides) else []
+    # NumPy keeps the model's order of axes, if there are as many.
+    is_ordered = strides and all(strides) and len(strides) == len(shape)
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])) if strides and is_ordered else []
     if order == sorted(order):
         return apply_on(device, op, *operands, like=like, shape=shape, dtype=wanted)
     made = apply_on(device, op, *operands, like=like, shape=tuple([shape[axis] for axis in order]), dtype=wanted)
     return wrap(value_of(permute_dims(made, [order.index(axis) for axis in range(len(shape))])))
 
 
-def zeros_like(x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
-    """Zeros, with the shape of `x` and by default its dtype and device."""
-    return _like(x, dtype, device, ops.zeros)
+def zeros_like(
+    x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, shape: Ints | None = None
+) -> Tensor:
+    """Zeros, by default with the shape, dtype and device of `x`."""
+    return _like(x, dtype, device, shape, ops.zeros)
 
 
-def empty_like(x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
-    """A tensor to fill in, with the shape of `x` and by default its dtype and device."""
-    return _like(x, dtype, device, ops.zeros)
+def empty_like(
+    x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, shape: Ints | None = None
+) -> Tensor:
+    """A tensor to fill in, by default with the shape, dtype and device of `x`."""
+    return _like(x, dtype, device, shape, ops.zeros)
 
 
-def ones_like(x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
-    """Ones, with the shape of `x` and by default its dtype and device."""
-    return _like(x, dtype, device, ops.full, 1)
+def ones_like(
+    x: Operand, /, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, shape: Ints | None = None
+) -> Tensor:
+    """Ones, by default with the shape, dtype and device of `x`."""
+    return _like(x, dtype, device, shape, ops.full, 1)
 
 
 def full_like(
-    x: Operand, /, fill_value: Operand, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    x: Operand,
+    /,
+    fill_value: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    shape: Ints | None = None,
 ) -> Tensor:
-    """`fill_value` in every element, with the shape of `x` and by default its dtype and device."""
-    return _like(x, dtype, device, ops.full, fill_value)
+    """`fill_value` in every element, by default with the shape, dtype and device of `x`."""
+    return _like(x, dtype, device, shape, ops.full, fill_value)
 
 
 def eye(

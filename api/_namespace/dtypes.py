@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from farhand._namespace._arguments import DeviceLike, as_dtype, stays
-from farhand.client.arrays.apply import apply_on
+from farhand.client.arrays.apply import apply_on, copy_of
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.pointer import anchor_of
 from farhand.client.arrays.tensor import Tensor, as_scalar, is_scalar
@@ -43,6 +43,8 @@ def astype(x: Operand, dtype: DTypeLike, /, *, copy: builtins.bool = True, devic
     wanted = as_dtype(dtype)
     if not copy and isinstance(x, Tensor) and x.dtype == wanted and stays(x, device):
         return x
+    if isinstance(x, Tensor) and x.dtype == wanted == bool and anchor_of(x).meta is not None:
+        return copy_of(x, device)  # Libraries do this to each mask, and an op would end the chain that is fused.
     result = apply_on(device, ops.astype, x, dtype=wanted)
     return result if anchor_of(result).meta is None else as_scalar(result, is_scalar(x) or isinstance(x, np.generic))
 

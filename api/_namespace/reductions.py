@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from numpy.typing import DTypeLike
 
 from farhand._namespace._arguments import Ints, as_axes, as_axis, as_dtype
+from farhand._namespace.dtypes import astype
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops import reductions as ops
-from farhand.ops.base import DType
+from farhand.ops.base import DType, Op
 
 
 def _accumulator(dtype: DTypeLike | None) -> DType | None:
@@ -26,19 +29,51 @@ def prod(x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = N
     return apply(ops.prod, x, axis=as_axes(axis), dtype=_accumulator(dtype), keepdims=bool(keepdims))
 
 
-def mean(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
-    """The arithmetic mean."""
-    return apply(ops.mean, x, axis=as_axes(axis), keepdims=bool(keepdims))
+def _average(op: Op, x: Operand, dtype: DTypeLike | None, **attrs: Any) -> Tensor:
+    if dtype is None:
+        return apply(op, x, **attrs)
+    return astype(apply(op, astype(x, dtype, copy=False), **attrs), dtype, copy=False)
 
 
-def std(x: Operand, /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The standard deviation, with the count less `correction` as the divisor."""
-    return apply(ops.std, x, axis=as_axes(axis), correction=float(correction), keepdims=bool(keepdims))
+def mean(x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean. With `dtype`, the elements and the result are converted to it."""
+    return _average(ops.mean, x, dtype, axis=as_axes(axis), keepdims=bool(keepdims))
 
 
-def var(x: Operand, /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The variance, with the count less `correction` as the divisor."""
-    return apply(ops.var, x, axis=as_axes(axis), correction=float(correction), keepdims=bool(keepdims))
+def _correction(name: str, correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError(f"{name} takes ddof or correction, which mean the same, but not both")
+    return float(correction or ddof)
+
+
+def std(
+    x: Operand,
+    /,
+    *,
+    axis: Ints | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """The standard deviation, with the count less `correction`, or NumPy's `ddof`, as the divisor."""
+    correction = _correction("std", correction, ddof)
+    return _average(ops.std, x, dtype, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims))
+
+
+def var(
+    x: Operand,
+    /,
+    *,
+    axis: Ints | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """The variance, with the count less `correction`, or NumPy's `ddof`, as the divisor."""
+    correction = _correction("var", correction, ddof)
+    return _average(ops.var, x, dtype, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims))
 
 
 def min(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.client.arrays import nesting
+from farhand.client.arrays import nesting, windowed
 from farhand.client.arrays.indexing import indexing_of
 from farhand.client.arrays.pointer import Pointer, anchor_of, operand_of
 from farhand.client.arrays.tensor import Tensor, as_scalar, covered_root, is_scalar, make_view, wrap
@@ -190,6 +190,9 @@ def apply_on(
     """`apply` with a `device=` argument. `like` counts in placement without being an operand."""
     site = _here()
     arguments = [as_operand(operand) for operand in operands]
+    has_windows = device is None and like is None and any(type(x) is Value and x.windows for x in arguments)
+    if has_windows and (found := windowed.underneath(op, arguments, attrs, site)) is not None:
+        return wrap(found)
     [value] = run_op(
         op,
         arguments,

@@ -146,6 +146,10 @@ class Array(Methods):
     def _repr_html_(self) -> str:
         return html.of_array(self)
 
+    def _repr_inline_(self, max_width: int) -> str:
+        """What xarray shows in a list of variables, beside the shape and dtype. It asks no worker."""
+        return f"farhand.{display.kind_of(self)}<{self.device}>"[:max_width]
+
     def __reduce__(self) -> Any:
         """Pickling fetches the value, which loads as a tensor on the client."""
         if being_sent.get():

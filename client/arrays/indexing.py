@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from farhand.client.values import signatures
 from farhand.client.values.client_place import CLIENT
 from farhand.client.values.value import Value
 from farhand.ops import indexing
-from farhand.ops.base import Meta, Op
+from farhand.ops.base import Meta, Op, Shape
 from farhand.ops.indexing import ARRAY, Key, KeyPart
 
 
@@ -87,3 +89,27 @@ def _bound(bound: Any) -> int | None:
         return max(-sys.maxsize, min(operator.index(bound), sys.maxsize))
     except TypeError:
         raise TypeError(f"slice bounds must be integers or None, not {bound!r}") from None
+
+
+def is_outer_write(caller: FrameType) -> bool:
+    """xarray means every combination of the lists in a key, but hands the key to the Array API's arrays as it is.
+
+    NumPy's rule would pair the lists off, and so write to other elements without a word.
+    """
+    return caller.f_code.co_name == "_oindex_set" and caller.f_globals.get("__name__") == "xarray.core.indexing"
+
+
+def crossed(key: Key, arrays: Sequence[Any], shape: Shape) -> tuple[Key, Sequence[Any]]:
+    """The key that picks every combination of the lists in this one, and leaves each axis in its place."""
+    if ... in key or None in key or any(x.ndim != 1 or x.dtype.kind == "b" for x in arrays):
+        return key, arrays
+    places = [at for at, part in enumerate(key) if not isinstance(part, tuple)]
+    first, end, given = places[0], places[-1] + 1, iter(arrays)
+    lists = [
+        np.arange(n)[slice(*part)] if isinstance(part, tuple) else next(given)
+        for part, n in zip(key[first:end], shape[first:], strict=False)
+        if not isinstance(part, int)
+    ]
+    between = [part if isinstance(part, int) else ARRAY for part in key[first:end]]
+    grids = [x.reshape((len(x),) + (1,) * (len(lists) - 1 - at)) for at, x in enumerate(lists)]
+    return (*key[:first], *between, *key[end:]), grids

@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from farhand.client.arrays import apply
+from farhand.client.arrays import apply, windowed
 from farhand.client.arrays.array import Array
-from farhand.client.arrays.indexing import lifted_within
+from farhand.client.arrays.indexing import crossed, is_outer_write, lifted_within
 from farhand.client.arrays.lineage import Lineage, as_path, warn_of_copy
 from farhand.client.arrays.operators import Mutation, Operand
 from farhand.client.dispatch import copies, scope
@@ -31,12 +31,16 @@ from farhand.ops.base import REGISTRY, Op
 from farhand.ops.devices import CPU
 from farhand.ops.in_place import IN_PLACE
 from farhand.ops.indexing import ARRAY, Key
-from farhand.ops.strides import reshape_copies
+from farhand.ops.strides import packed, reshape_copies
 from farhand.ops.windows import Step, Window
 from farhand.protos.errors import InvalidArgumentError
 from farhand.protos.instructions import MAX_MARKED
 
 _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
+_OVERLAPPING = {
+    "broadcast_to": "it is a broadcast, whose elements share memory",
+    "sliding_window_view": "it is made of sliding windows, whose elements share memory",
+}
 _ON_ROOT = signatures.freeze({"itself": False, "path": ()})  # The attributes of `x += y`.
 
 
@@ -169,6 +173,8 @@ class Tensor(Array, Mutation):
         if self._is_viewed_by(value, key, arrays):
             return  # Python ends `x[i] += y` with `x[i] = x[i]`.
         self._refuse_compiled_swap(value, key)
+        if arrays and is_outer_write(sys._getframe(2)):
+            key, arrays = crossed(key, arrays, self.shape)
         self._write(indexing.assign, [apply.as_operand(value)], [apply.as_operand(x) for x in arrays], key=key)
 
     def _overwrite(self, op: Op, other: Any) -> Tensor:
@@ -362,12 +368,14 @@ def read_only(tensor: Tensor, why: str) -> Tensor:
 
 def make_view(view: Tensor, parent: object, op: Op, attrs: dict[str, Any], operands: Sequence[Any]) -> None:
     """Ties a new tensor to its parent. `operands` begins with the parent's value that it was computed from."""
+    seen, made = operands[0], view._anchor().meta
+    if seen.windows is not None or op.name == "sliding_window_view":
+        windowed.note(view._anchor(), seen, op, attrs)
     if not isinstance(parent, Tensor):
         view._read_only = FROM_VARIABLE
         return
-    seen, made = operands[0], view._anchor().meta
-    if op.name == "broadcast_to":
-        view._read_only = "it is a broadcast, whose elements share memory"
+    if op.name in _OVERLAPPING:
+        view._read_only = _OVERLAPPING[op.name]
     elif parent._read_only:
         view._read_only = parent._read_only
     if (known := seen.meta) is not None and not known.ndim and parent._is_scalar():
@@ -375,8 +383,11 @@ def make_view(view: Tensor, parent: object, op: Op, attrs: dict[str, Any], opera
         return  # NumPy makes a new array of a scalar.
     root = view._root = parent if parent._root is None else parent._root
     lineage = view._lineage = Lineage(parent._lineage, Step(op.name, attrs, operands[1:]), known, made)
-    if op.name == "reshape" and known is not None and made is not None and reshape_copies(known, made.shape):
-        lineage.copy = object()
+    if op.name == "reshape" and known is not None and made is not None:
+        # Windows that take writes are a result which NumPy would have laid out in full.
+        is_result = seen.windows is not None and not parent._read_only
+        if reshape_copies(packed(known) if is_result else known, made.shape):
+            lineage.copy = object()
     if lineage.copy is not None:
         _note_copy(view, root)
     root._watch(view)

@@ -45,6 +45,7 @@ class Value:
     same: Value | None = None  # In an alias, the value that owns the content and the copies.
     is_code = False  # Every task of a pool needs all of such bytes.
     axis: int | None = None  # On a pool, the one along which it is split.
+    windows: Any = None  # For sliding windows, how they come from the array underneath.
     dtype: DType | None = None  # While `meta` is unknown.
     order: Callable[[Shape], Strides] | None = None  # Likewise, on a pool: the strides that NumPy would give it.
 
@@ -64,6 +65,8 @@ class Value:
             alias.axis = self.axis
         if self.order is not None:
             alias.order = self.order
+        if self.windows is not None:
+            alias.windows = self.windows
         return alias
 
     def outline(self) -> Value:

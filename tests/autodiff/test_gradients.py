@@ -2,6 +2,7 @@
 
 import gradient_rows
 import gradient_rows_linalg
+import gradient_rows_missing
 import gradient_rows_pointwise
 import gradient_rows_statistics
 import numpy as np
@@ -13,6 +14,7 @@ from farhand.ops.base import NOT_DIFFERENTIABLE, REGISTRY
 
 ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows_pointwise.ROWS
 ROWS |= gradient_rows_statistics.ROWS
+ROWS |= gradient_rows_missing.ROWS
 EAGER_ROWS = gradient_rows.EAGER_ROWS
 
 

@@ -23,7 +23,7 @@ from farhand.worker.pool.team import Team
 from farhand.worker.storage.spare import SPARE
 
 _WITHOUT_BLAS = frozenset({"elementwise", "view", "reshape", "write", "variable", "random", "create", "join"})
-_FUSING = frozenset({"blockwise", "reduce", "product", "view"})
+_FUSING = frozenset({"blockwise", "reduce", "product", "select", "view", "windows"})
 _NOTHING = contextlib.nullcontext()
 _CACHED_BYTES = 4 * wire.KIB  # Longer calls are decoded each time.
 

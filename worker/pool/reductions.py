@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from farhand.ops.base import DType
+from farhand.ops.extended import missing, missing_summaries
+from farhand.ops.extended.missing_summaries import Summary, squared, wide
 from farhand.ops.layouts import Cuts
 from farhand.ops.rules import many_axes
 from farhand.worker.fusion import tiling
@@ -23,7 +24,6 @@ from farhand.worker.pool.jobs import Job, Owed, algorithm
 from farhand.worker.pool.part import Part, cut, resized
 from farhand.worker.pool.team import Team
 
-Summary = Sequence[NDArray[Any]]
 Combine = Callable[[Any, Any], Any]
 _NARROW = 64  # NumPy is slow to add rows that are shorter than this, so then so many are laid side by side.
 _COMBINERS: dict[str, np.ufunc] = {
@@ -151,15 +151,6 @@ def pairwise(function: np.ufunc) -> Combine:
     return lambda left, right: (function(left[0], right[0]),)
 
 
-def _wide(dtype: DType) -> DType:
-    """What to add up in. Half precision would overflow long before the result does."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
-
-
-def _squared(x: Any) -> Any:
-    return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x
-
-
 class _Blocks:
     """The fold of a reduction. It gets a tree of granules for each block that has rows."""
 
@@ -215,16 +206,15 @@ def _reduce(job: Job) -> Any:
     [x], name, attrs = job.operands, job.op.name, job.attrs
     if not x.size:
         return job.op.compute(np, np.empty(x.shape, x.dtype), **attrs)
-    if name in ("argmin", "argmax"):
-        return _extreme_places(job, x)
     axes = many_axes(attrs["axis"], x.ndim)
+    counts_flags = name == "sum" and x.dtype.kind == "b" and job.result.dtype.kind in "iu" and x.shape[-1] >= _NARROW
+    if name.startswith(("nan", "arg")) or (name == "prod" and job.result.dtype.kind == "f") or counts_flags:
+        return _by_summaries(job, x, axes)
     count, options = math.prod([x.shape[axis] for axis in axes]), {"axis": axes, "keepdims": attrs["keepdims"]}
     if name in ("var", "std"):
         return _spread(job, count, options)
-    if name == "prod" and job.result.dtype.kind == "f":
-        return _real_product(job, options)
     if name in ("sum", "prod", "mean"):
-        options["dtype"] = _wide(job.result.dtype)
+        options["dtype"] = wide(job.result.dtype)
     ufunc = _COMBINERS.get(name, np.add)
     function: Any = np.count_nonzero if name == "count_nonzero" else ufunc.reduce
     finish = (lambda total: total / np.float64(count)) if name == "mean" else np.asarray
@@ -243,19 +233,19 @@ def _spread(job: Job, count: int, options: dict[str, Any]) -> Any:
 
     A mean is kept as a rough one and the rest. Far from zero, its rounding would otherwise show in the gaps.
     """
-    dtype = _wide(np.result_type(job.operands[0].dtype, job.result.dtype))
+    dtype = wide(np.result_type(job.operands[0].dtype, job.result.dtype))
 
     def moments(rows: NDArray[Any], _: int) -> Summary:
         total = np.add.reduce(rows, options["axis"], dtype, keepdims=True)
         n = rows.size // total.size
         deviations = rows - (rough := total / n)
         rest = np.add.reduce(deviations, **options) / n
-        squares = np.maximum(np.add.reduce(_squared(deviations), **options) - _squared(rest) * n, 0)
+        squares = np.maximum(np.add.reduce(squared(deviations), **options) - squared(rest) * n, 0)
         return np.asarray(n), rough.reshape(rest.shape), rest, squares
 
     def combine(left: Summary, right: Summary) -> Summary:
         m, n, gap = int(left[0]), int(right[0]), (right[1] - left[1]) + (right[2] - left[2])
-        squares = left[3] + right[3] + _squared(gap) * (m * n / (m + n))
+        squares = left[3] + right[3] + squared(gap) * (m * n / (m + n))
         return np.asarray(m + n), left[1], left[2] + gap * (n / (m + n)), squares
 
     def finish(*summary: Any) -> Any:
@@ -265,42 +255,20 @@ def _spread(job: Job, count: int, options: dict[str, Any]) -> Any:
     return _in_tiles(job, moments, combine, finish)
 
 
-def _real_product(job: Job, options: dict[str, Any]) -> Any:
-    """As in NumPy, it stays zero once it is, even if the finite factors that follow would overflow by themselves."""
-    dtype = _wide(job.result.dtype)
+def _by_summaries(job: Job, x: Part, axes: tuple[int, ...]) -> Any:
+    name, result, split, ndim = job.op.name, job.result, x.axis, x.ndim
+    task = missing_summaries.Task(name, x.shape, axes, x.dtype, result.dtype, job.attrs.get("correction", 0))
+    reducer = missing_summaries.reducer_of(task)
 
-    def summarize(rows: NDArray[Any], _: int) -> Summary:
-        return np.multiply.reduce(rows, dtype=dtype, **options), np.all(np.isfinite(rows), **options)
+    def summarize(rows: NDArray[Any], start: int) -> Summary:
+        corner = resized((0,) * ndim, split, start)
+        if rows.nbytes <= missing_summaries.TILE_BYTES:
+            found = reducer.summarize(rows, axes, corner)
+        else:
+            found = missing_summaries.folded(rows, axes, reducer, corner, lambda *summary: summary)
+        return [array.reshape(result.shape) for array in found]
 
-    def combine(left: Summary, right: Summary) -> Summary:
-        factor = np.where((left[0] == 0) & right[1], np.nan_to_num(right[0]), right[0])
-        return left[0] * factor, left[1] & right[1]
-
-    return _in_tiles(job, summarize, combine, lambda product, _: product)
-
-
-def _extreme_places(job: Job, x: Part) -> Any:
-    find, axis, shape = getattr(np, job.op.name), job.attrs["axis"], job.result.shape
-
-    def leaf(block: NDArray[Any], start: int) -> Summary:
-        if axis is not None:
-            places = find(block, axis=axis, keepdims=True)
-            return np.take_along_axis(block, places, axis).reshape(shape), places.reshape(shape) + start
-        place = list(np.unravel_index(find(block), block.shape))
-        value = block[tuple(place)]
-        place[x.axis] += start
-        return np.reshape(value, shape), np.reshape(np.ravel_multi_index(place, x.shape), shape)
-
-    def combine(left: Summary, right: Summary) -> Summary:
-        # With the earlier place first, NumPy itself settles ties and NaNs.
-        swapped = right[1] < left[1]
-        first, second = (
-            [np.where(swapped, b, a) for a, b in zip(*pair, strict=True)] for pair in ((left, right), (right, left))
-        )
-        later = find(np.stack([first[0], second[0]]), axis=0) == 1
-        return [np.where(later, b, a) for a, b in zip(first, second, strict=True)]
-
-    return _in_tiles(job, leaf, combine, lambda values, places: places)
+    return _in_tiles(job, summarize, reducer.combine, reducer.finish)
 
 
 def _passed_on(team: Team, advance: Callable[[Summary], Summary]) -> None:
@@ -316,7 +284,7 @@ def _passed_on(team: Team, advance: Callable[[Summary], Summary]) -> None:
 
 def _running_sums(team: Team, read: Reader, axis: int, blocks: Sequence[tuple[NDArray[Any], int, int]]) -> None:
     for out, start, stop in blocks:
-        np.add.accumulate(read(start, stop), axis, out.dtype, out)
+        missing.accumulate(np.add, read(start, stop), axis, out)
     carries = []
 
     def advance(carry: Summary) -> Summary:
@@ -350,10 +318,15 @@ def _running_products(team: Team, read: Reader, axis: int, blocks: Sequence[tupl
 @algorithm("scan")
 def _scan(job: Job) -> Any:
     team, [x], result = job.team, job.operands, job.result
-    is_sum, axis, (start, stop) = job.op.name == "cumulative_sum", x.axis, team.span(x.cuts)
+    is_sum, axis, (start, stop) = job.op.name.endswith("sum"), x.axis, team.span(x.cuts)
     rows = team.empty(resized(result.shape, axis, stop - start), result.dtype)
     blocks = [(cut(rows, axis, a - start, b - start), a, b) for a, b in team.own_blocks(x.cuts)]
-    (_running_sums if is_sum else _running_products)(team, reader(x, job.call.operands[0]), axis, blocks)
+    plain = reader(x, job.call.operands[0])
+
+    def filled(start: int, stop: int) -> NDArray[Any]:
+        return missing_summaries.without_nans(plain(start, stop), not is_sum)
+
+    (_running_sums if is_sum else _running_products)(team, filled if "nan" in job.op.name else plain, axis, blocks)
     if not job.attrs["include_initial"]:
         return Part(result.shape, result.dtype, axis, x.cuts, [(start, rows)])
     cuts = (0, *(at + 1 for at in x.cuts[1:]))

@@ -14,9 +14,11 @@ from farhand.ops import indexing
 from farhand.ops.base import Shape
 from farhand.ops.indexing import ARRAY, Key, Selection
 from farhand.ops.layouts import Span
+from farhand.worker.fusion.tiling import Tile
 from farhand.worker.pool import layout, shapes
+from farhand.worker.pool.fused import stages
 from farhand.worker.pool.jobs import Job, algorithm
-from farhand.worker.pool.part import Part, laid_end_to_end, resized
+from farhand.worker.pool.part import Part, cut, laid_end_to_end, resized
 from farhand.worker.pool.team import Team
 
 
@@ -159,12 +161,75 @@ def _picked(team: Team, x: Any, indices: Indices, axis: int) -> tuple[Any, int]:
     return Part(shape + rest, x.dtype, axis, cuts, pieces), len(shape)
 
 
+def _taken(array: NDArray[Any], axis: int, rows: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
+    if array.flags.c_contiguous and out.flags.c_contiguous:  # Otherwise `take` would copy all of them first.
+        return array.take(rows, axis, out, "clip")
+    out[...] = array[(*[slice(None)] * axis, rows)]
+    return out
+
+
+def _held(x: Part, rows: NDArray[Any]) -> Iterator[tuple[NDArray[Any], int, NDArray[Any]]]:
+    """For each piece that has some of these ascending rows: its array, where those begin, and its numbers for them."""
+    for start, array in x.within(rows[0], rows[-1] + 1) if len(rows) else ():
+        first, end = np.searchsorted(rows, (start, start + array.shape[x.axis]))
+        if first < end:
+            yield array, int(first), rows[first:end] - start
+
+
+def _in_place(job: Job, x: Part, rows: NDArray[Any]) -> Part:
+    """Ascending rows stay in their blocks, as with a mask."""
+    axis = x.axis
+    x.compute()
+
+    def kernel(tile: Tile, *, out: NDArray[Any]) -> NDArray[Any]:
+        for array, at, own in _held(x, rows[tile.start : tile.stop]):
+            _taken(array, axis, own, cut(out, axis, at, at + len(own)))
+        return out
+
+    return stages.made(job, axis, tuple(np.searchsorted(rows, x.cuts).tolist()), kernel)
+
+
+def _repeated(job: Job, x: Any, rows: NDArray[Any], axis: int) -> Part:
+    """Each task gets one copy of each row that it needs."""
+    team, cuts, table = job.team, job.team.default_cuts(len(rows)), x
+    if type(x) is Part:
+        wanted, before = [np.unique(rows[start:stop]) for start, stop in team.spans(cuts)], (slice(None),) * axis
+        if x.axis == axis:
+            letters = [[array[(*before, own)] for array, _, own in _held(x, theirs)] for theirs in wanted]
+        else:
+            letters = [[array[(*before, theirs)] for array in x.arrays] for theirs in wanted]
+        strips = [strip for arrays in team.all_to_all(letters) for strip in arrays]
+        table, rows = (
+            team.empty(resized(x.shape, axis, len(wanted[team.rank])), x.dtype),
+            wanted[team.rank].searchsorted(rows),
+        )
+        if strips:
+            np.concatenate(strips, x.axis, table)
+    return stages.made(job, axis, cuts, lambda tile, out: _taken(table, axis, rows[tile.start : tile.stop], out))
+
+
+def _by_rows(job: Job, x: Any, indices: Indices) -> Part | None:
+    """For one list of wide rows, which is small enough for every task to know. The result can be fused."""
+    [index, *others], axis, team = indices.arrays, indices.order[0], job.team
+    if others or index.ndim != 1 or index.dtype.kind == "b" or job.plan.results[0] != axis or not job.result.size:
+        return None
+    if job.result.nbytes < 8 * index.size * team.options.blocks:
+        return None
+    [rows] = indices.checked([layout.gather(team, index)], (x.shape[axis],))
+    if type(x) is not Part or len(rows) >= 2 * x.shape[axis]:
+        return _repeated(job, x, rows, axis)
+    return _in_place(job, x, rows) if x.axis == axis and np.all(rows[1:] > rows[:-1]) else None
+
+
 @algorithm("select")
 def _select(job: Job) -> Any:
     team, (x, *operands) = job.team, job.operands
     x = x if type(x) is Part else np.asarray(x)
     indices = Indices.of(team, job.attrs["key"], x.ndim, operands)
-    x, mask = shapes.transposed(shapes.sliced(team, x, indices.slices), indices.order), indices.mask
+    x = shapes.sliced(team, x, indices.slices)
+    if (rows := _by_rows(job, x, indices)) is not None:
+        return rows
+    x, mask = shapes.transposed(x, indices.order), indices.mask
     if mask is not None and type(x) is Part and x.axis == 0 and mask.shape == x.shape[: mask.ndim]:
         found, count = _masked(team, x, mask), 1
     else:

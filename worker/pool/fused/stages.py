@@ -61,6 +61,15 @@ def deferred(
     return Part.deferred(Demand(job.team.backlog, node), cuts)
 
 
+def made(job: Job, axis: int, cuts: Cuts, kernel: Callable[..., Any], granule: int = 1, is_dear: bool = False) -> Part:
+    """The op's one result, from a `kernel(tile, out=)` that has at hand whatever it reads."""
+    result, team = job.result, job.team
+    traits = result.shape, result.dtype, axis, tiling.order_of(result), max(granule, tiling.least_rows(result, axis))
+    wrap = Wrap(result.shape, result.dtype, axis, cuts)
+    node = Node(Kind.TILED, kernel, [], team.own_cuts(cuts), *traits, wrap=wrap, is_dear=is_dear)
+    return Part.deferred(Demand(team.backlog, node), cuts)
+
+
 def elementwise_kernel(job: Job, kernel: Callable[..., Any]) -> tuple[Kind, Callable[..., Any]] | None:
     """None if the op cannot be fused."""
     result = job.result
