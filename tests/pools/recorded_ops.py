@@ -28,6 +28,8 @@ ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows.EAGER_ROWS
 ROUNDED = {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod", "matmul", "einsum"}
 ROUNDED |= {"matmul_in_place", "pow_in_place", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy"}
 
+ROUNDED |= {"nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nancumsum", "nancumprod"}
+
 
 class Case(NamedTuple):
     name: str
