@@ -105,6 +105,8 @@ def _conformed(job: Job, found: Any) -> list[Any]:
     results = found if isinstance(found, list) else [found]
     if job.plan.algorithm == "variable":
         return results
+    if job.plan.algorithm == "view":
+        results = [layout.dense(job.team, x) if type(x) is Part else x for x in results]
     if job.plan.algorithm not in ("whole", "gather") and not (job.op.view or job.op.in_place):
         # Which task a term came from may show in the order of the axes in memory, and that in how later sums round.
         results = [x if type(x) is Part else np.asarray(x, order="C") for x in results]

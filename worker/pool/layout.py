@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from farhand.ops.base import Shape
 from farhand.ops.dtypes import detached
 from farhand.ops.layouts import Cuts, Span, overlap
-from farhand.protos import forms
+from farhand.protos import forms, wire
 from farhand.protos.encoding import Allocator
 from farhand.worker.pool.part import Part, Piece, cut, laid_end_to_end, resized
 from farhand.worker.pool.team import Team
 from farhand.worker.storage.memory import Memory
+
+_SPARSE = 8  # How many times its own size a view spans.
 
 
 def window(team: Team, x: Part, wanted: Sequence[Span]) -> list[Piece]:
@@ -36,7 +38,7 @@ def gather(team: Team, x: Any) -> Any:
     """All of it on every task. A scalar, or an array that is whole, is left as it is."""
     if type(x) is not Part:
         return x
-    result = team.empty(x.shape, x.dtype)
+    x, result = dense(team, x), team.empty(x.shape, x.dtype)
     for spans in team.rounds(x.cuts, x.nbytes * team.size):
         own = [array for _, array in x.within(*spans[team.rank])]
         for (start, _), arrays in zip(spans, team.all_gather(own), strict=True):
@@ -71,6 +73,21 @@ def joined(memory: Memory, x: Part) -> NDArray[Any]:
         cut(result, x.axis, at, at + array.shape[x.axis])[...] = array
         memory.pace()
     return result
+
+
+def dense(team: Team, x: Part) -> Part:
+    """On a task that spills, `x` with a copy of each piece that picks a few elements from many pages.
+
+    One kernel that read them all would bring every one of those pages into memory.
+    """
+    if not team.memory.spills or x.demand is not None or not any(map(_is_sparse, x.arrays)):
+        return x
+    return x.mapped(lambda array: team.memory.copy(array) if _is_sparse(array) else array, x.shape, x.axis)
+
+
+def _is_sparse(array: NDArray[Any]) -> bool:
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return bool(high - low > max(wire.MIB, _SPARSE * array.nbytes))
 
 
 def conform(team: Team, x: Any, axis: int | None) -> Any:

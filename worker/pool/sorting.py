@@ -19,7 +19,6 @@ from farhand.worker.pool.team import Team
 
 _SAMPLES = 64  # For each pair of runs. The tasks' shares of a sort then differ by a few percent.
 _MAX_SAMPLES = 1 << 20
-_FEW_RUNS = 4  # So many are merged. For more, sorting anew is quicker.
 
 
 def sample_sort(team: Team, x: Part, *, with_order: bool) -> list[Part]:
@@ -78,20 +77,14 @@ def _sorted_run(team: Team, x: Part, start: int, stop: int, with_order: bool) ->
 
 def _merged(received: list[NDArray[Any]], dtype: DType, with_order: bool) -> list[NDArray[Any]]:
     """It takes sorted values, each followed by its indices if there are any, and empties the list."""
-    parts = received[:: 1 + with_order]
-    values, is_few = np.concatenate([np.empty(0, dtype), *parts]), len(parts) <= _FEW_RUNS
+    values = np.concatenate([np.empty(0, dtype), *received[:: 1 + with_order]])
     indices = np.concatenate([np.empty(0, INDEX), *received[1::2]]) if with_order else None
     received.clear()
-    if is_few or with_order:
-        parts.clear()
-    if indices is not None:
-        order = np.argsort(values, stable=True) if is_few else stable_order(values)
-        return [values[order], indices[order]]
-    if is_few:
+    if indices is None:
         values.sort(stable=True)  # It merges the sorted runs that it finds.
-    else:
-        sort_in_place(values, parts)
-    return [values]
+        return [values]
+    order = np.argsort(values, stable=True)
+    return [values[order], indices[order]]
 
 
 def _ends(team: Team, runs: list[NDArray[Any]], starts: range, total: int, rounds: int) -> list[list[int]]:

@@ -25,6 +25,7 @@ from farhand.worker.storage.residency import Residency
 
 T = TypeVar("T")
 _NEVER: Use = (-1, 0)
+_STRETCH = 8 * wire.MIB
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> str:
@@ -96,10 +97,14 @@ class SpillingMemory(Memory):
         return array
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-        result = self.allocate(array.transpose(order).shape, array.dtype, lasts=True).transpose(np.argsort(order))
-        result[...] = array
-        return result
+        order = sorted(range(array.ndim), key=lambda axis: (array.shape[axis] == 1, -abs(array.strides[axis])))
+        source = np.atleast_1d(array.transpose(order))
+        result = self.allocate(source.shape, array.dtype, lasts=True)
+        step = max(1, _STRETCH // max(abs(source.strides[0]), 1))
+        for start in range(0, len(source), step):
+            result[start : start + step] = source[start : start + step]
+            self.pace()
+        return result.transpose(np.argsort(order)) if array.ndim else result.reshape(())
 
     def track(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray) or array.shape == VOTE_SHAPE or not self._is_new(buffer := owner(array)):
