@@ -70,8 +70,7 @@ def joined(memory: Memory, x: Part) -> NDArray[Any]:
     rows = sum([array.shape[x.axis] for array in x.arrays])
     result = memory.allocate(resized(x.shape, x.axis, rows), x.dtype, lasts=True)
     for at, array in laid_end_to_end(0, x.arrays, x.axis):
-        cut(result, x.axis, at, at + array.shape[x.axis])[...] = array
-        memory.pace()
+        memory.fill(cut(result, x.axis, at, at + array.shape[x.axis]), array)
     return result
 
 
@@ -142,8 +141,7 @@ def _in_one_pass(team: Team, x: Part, axis: int, cuts: Cuts) -> Part:
             for at, strip in laid_end_to_end(start, strips, x.axis):
                 for a, piece in pieces:
                     source = cut(strip, axis, a - first, a - first + piece.shape[axis])
-                    cut(piece, x.axis, at, at + strip.shape[x.axis])[...] = source
-                    team.memory.pace()
+                    team.memory.fill(cut(piece, x.axis, at, at + strip.shape[x.axis]), source)
     return Part(x.shape, x.dtype, axis, cuts, pieces)
 
 

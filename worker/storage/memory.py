@@ -249,6 +249,10 @@ class Memory:
         result: NDArray[Any] = self.track(array.copy("K"))
         return result
 
+    def fill(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        """Copies between arrays of one shape, either of which may be on disk."""
+        target[...] = source
+
     def stand_in(self, nbytes: int) -> NDArray[Any] | None:
         """Holds the room of a result that is yet to come. Its pages are never touched, so it takes no real memory."""
         return self.allocate((nbytes,), np.dtype(np.uint8)) if self.is_strict else None

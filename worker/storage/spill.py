@@ -25,7 +25,7 @@ from farhand.worker.storage.residency import Residency
 
 T = TypeVar("T")
 _NEVER: Use = (-1, 0)
-_STRETCH = 8 * wire.MIB
+_STRETCH = 16 * wire.MIB  # The most addresses that one step of a copy may range over.
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> str:
@@ -97,14 +97,22 @@ class SpillingMemory(Memory):
         return array
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        order = sorted(range(array.ndim), key=lambda axis: (array.shape[axis] == 1, -abs(array.strides[axis])))
-        source = np.atleast_1d(array.transpose(order))
-        result = self.allocate(source.shape, array.dtype, lasts=True)
-        step = max(1, _STRETCH // max(abs(source.strides[0]), 1))
-        for start in range(0, len(source), step):
-            result[start : start + step] = source[start : start + step]
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        result = self.allocate(array.transpose(order).shape, array.dtype, lasts=True).transpose(np.argsort(order))
+        self.fill(result, array)
+        return result
+
+    def fill(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        spans = [
+            (n - 1) * max(abs(a), abs(b)) for n, a, b in zip(target.shape, target.strides, source.strides, strict=True)
+        ]
+        if target.size and sum(spans) > _STRETCH:
+            axis = spans.index(max(spans))
+            for halves in zip(np.array_split(target, 2, axis), np.array_split(source, 2, axis), strict=True):
+                self.fill(*halves)
+        else:
+            target[...] = source
             self.pace()
-        return result.transpose(np.argsort(order)) if array.ndim else result.reshape(())
 
     def track(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray) or array.shape == VOTE_SHAPE or not self._is_new(buffer := owner(array)):
