@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from farhand.ops import indexing, sharding
 from farhand.ops.base import DType, Result, Shape, define
+from farhand.ops.extended.statistics_tables import TILE, numpy_only
 from farhand.ops.rules import Input, as_meta, one, shape_of
 from farhand.ops.searching import INDEX, stable_order
 from farhand.ops.sharding import Call, Plan, _blockwise
@@ -28,7 +29,6 @@ _CONTINUOUS = {
 }
 _PICKING = ("inverted_cdf", "closest_observation", "lower", "higher", "nearest")
 METHODS = (*_CONTINUOUS, *_PICKING, "averaged_inverted_cdf", "midpoint")
-_TILE = 1 << 15  # Elements.
 _LONG_LINE, _FEW_RANKS = 1 << 12, 16  # For longer lines and fewer ranks, selecting beats sorting.
 
 
@@ -158,8 +158,7 @@ def _weighted(lines: NDArray[Any], weights: NDArray[Any], q: NDArray[Any], skip_
 
 
 def _quantile(xp: Any, x: Any, q: Any, *weights: Any, axes: Shape, method: str, skip_nan: bool) -> Any:
-    if xp is not np:
-        raise NotImplementedError("its kernel calls NumPy")
+    numpy_only(xp)
     x, vector = np.asarray(x), checked(q)
     dtype, q_shape = _dtype(x.dtype, _kind_of(q), method), np.shape(q)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
@@ -168,7 +167,7 @@ def _quantile(xp: Any, x: Any, q: Any, *weights: Any, axes: Shape, method: str, 
     if not x.size:
         return np.full(q_shape + shape, np.nan if result.size else 0, dtype)
     x, *weights = (np.broadcast_to(each, x.shape).transpose(*kept, *axes) for each in (x, *weights))  # type: ignore[assignment]
-    for key in _tiles(shape, max(1, _TILE // max(length, len(vector)))):
+    for key in _tiles(shape, max(1, TILE // max(length, len(vector)))):
         lines, target = np.array(x[key], order="C").reshape(-1, length), result[:, *key]
         counts = np.full((len(lines), 1), length)
         if (is_nan := np.isnan(lines)).any():

@@ -79,11 +79,9 @@ def test_variables_have_the_methods_too(expression):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (np.histogram, "numpy.histogram does not run"),
         (np.linalg.cond, "numpy.linalg.cond does not run"),
         (lambda x: np.sum(x, where=True), "numpy.sum .*where"),
         (lambda x: np.reshape(x, -1, order="F"), "numpy.reshape .*order"),
-        (lambda x: np.unique(x, axis=0), "numpy.unique .*axis"),
         (lambda x: np.concatenate([x], out=X.copy()), "numpy.concatenate .*out"),
     ],
 )

@@ -158,6 +158,8 @@ def check(name, call, device=TASK_0, rounded=ROUNDED, aligned=lambda name, resul
         results = run()
     if not isinstance(expected, tuple | list):
         expected, results = [expected], [results]
+    elif name == "histogramdd":  # Its edges are a list within the pair.
+        expected, results = ([counts, *edges] for counts, edges in (expected, results))
     for result, numpys in zip(results, aligned(name, results, expected), strict=True):
         wanted = np.asarray(numpys)
         inferred = result.dtype, result.shape  # In this order, since a shape may have to be asked for.

@@ -6,6 +6,7 @@ from gradient_rows import ROW, M, rows
 import farhand as fh
 
 _Q = np.array([0.3, 0.62])
+_POINTS = np.array([-1.013, -0.217, 0.461, 0.953])
 _GAPS = np.where(np.arange(M.size).reshape(M.shape) == 1, np.nan, 0)
 
 ROWS = {
@@ -16,4 +17,15 @@ ROWS = {
         *rows(lambda x: fh.nanpercentile(x + _GAPS, [20, 100], axis=(1, 0)), M),
         *rows(lambda x: fh.quantile(x, 0.4, method="inverted_cdf", weights=[3, 1, 2]), ROW),
     ],
+    "interp": [
+        (fh.interp, (M, _POINTS, np.cos(_POINTS))),
+        (lambda x, f: fh.interp(x, _POINTS, f, left=f[1], right=0), (M, np.cos(_POINTS))),
+        (lambda x, f: fh.interp(x, _POINTS, f, period=2.03), (M, np.cos(_POINTS))),
+    ],
+    "bincount": [
+        *rows(lambda w: fh.histogramdd(M.T, 2, weights=w)[0], ROW),
+        *rows(lambda w: fh.histogram(M, _POINTS, density=True, weights=w * w)[0], M),
+    ],
+    "average": [(lambda x, w: fh.average(x, 1, w * w, True), (M, ROW))],
+    "cov": [(lambda x, w: (fh.cov(x, aweights=w * w), fh.corrcoef(x)), (M, ROW))],
 }

@@ -4,10 +4,13 @@ import random
 
 import numpy as np
 import pytest
+from pools import statistics_cases
+from pools.larger_cases import Maker
 from pools.recorded_ops import Case, replay
 from pools.thread_team import Crew, Split, perform
 
 from farhand.ops.base import REGISTRY
+from farhand.ops.extended import statistics_tables
 from farhand.ops.layouts import Options
 from farhand.worker.pool.extended import statistics_quantiles
 
@@ -52,3 +55,11 @@ def test_a_median_moves_few_of_its_elements(crew):
     _, [found] = perform(crew, 3, Options(16, 0, 0), "quantile", [Split(x, 0), 0.5], attrs)
     assert found.array == np.median(x)
     assert crew.sent < x.nbytes / 20
+
+
+def test_a_table_that_is_cut_gives_the_answers_of_a_whole_one(crew, effort, monkeypatch):
+    monkeypatch.setattr(statistics_tables, "SHORT_TABLE", 0)
+    source, maker = random.Random(0), Maker(0)
+    cases = [case for _ in range(20 * effort) for case in statistics_cases.cases(maker)]
+    plans = [replay(crew, case, source) for case in cases if REGISTRY[case.name].pattern == "table"]
+    assert sum(plan.algorithm == "table" for plan in plans) > len(plans) / 2

@@ -1,7 +1,7 @@
 """Calls on arrays that are long enough for blocks of several rows, and the ops that no table issues."""
 
 import numpy as np
-from pools import missing_cases
+from pools import missing_cases, statistics_cases
 from pools.recorded_ops import Case, recording
 
 import farhand as fh
@@ -156,6 +156,7 @@ def record(rounds):
                 issue(m)
         unlisted = [case for _ in range(rounds) for case in _unlisted(m)]
         unlisted += [case for _ in range(rounds) for case in missing_cases.cases(m)]
+        unlisted += [case for _ in range(rounds) for case in statistics_cases.cases(m)]
     cases = {name: list(each.values()) for name, each in recorded.items()}
     for case in unlisted:
         cases.setdefault(case.name, []).append(case)

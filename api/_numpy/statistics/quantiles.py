@@ -9,10 +9,8 @@ import numpy as np
 from farhand._namespace._arguments import Ints
 from farhand._namespace.manipulation import expand_dims
 from farhand._numpy.pointwise.outputs import stored
-from farhand._numpy.statistics.arguments import axes_of, lined_up, tensors
+from farhand._numpy.statistics.arguments import axes_of, lined_up, on_host, tensors
 from farhand.client.arrays.apply import apply
-from farhand.client.arrays.array import Array
-from farhand.client.arrays.nesting import holds_tensors
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops.extended import statistics_quantiles as ops
@@ -23,7 +21,7 @@ def _quantile(name: str, a: Any, q: Any, axis: Any, out: Any, method: str, keepd
         raise ValueError(f"{name}: {method!r} is not a method; use one of {', '.join(ops.METHODS)}")
     if weights is not None and method != "inverted_cdf":
         raise ValueError(f"{name} takes weights only with method='inverted_cdf', not {method!r}")
-    is_known = not (isinstance(q, Array) or holds_tensors(q))
+    is_known = on_host(q)
     a, weights, given = tensors(a, weights, None if is_known else q)
     q = given if not is_known else q if type(q) in (int, float) else np.asarray(q)
     if name.endswith("percentile"):
