@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from farhand import special as special
     from farhand import testing as testing
     from farhand._custom_ops import register_op as register_op
+    from farhand._datasets import open_dataset as open_dataset
     from farhand._namespace import *  # noqa: F403
     from farhand._numpy.arranging import *  # noqa: F403
     from farhand._numpy.missing import *  # noqa: F403
@@ -111,6 +112,7 @@ _HOMES = {
     "glob": "client.arrays.files",
     "load": "client.arrays.files",
     "save": "client.arrays.files",
+    "open_dataset": "_datasets",
     "register_op": "_custom_ops",
     "register_device": "ops.plugins",
     "load_plugin": "ops.plugins",

@@ -443,10 +443,14 @@ def _map(call: Call) -> Plan:
 
 for _name, _description in (
     ("once", "On the first task, which gets split inputs whole, within `gather_bytes`. Every task keeps the result"),
-    ("load", "The first task reads the file, and hands out the blocks in bounded rounds"),
-    ("save", "The first task writes the file, from blocks that come in bounded rounds"),
+    ("save", "Each task writes its own rows. A chunk that several have rows of goes to one of them"),
 ):
     _pattern(_name, _description)(functools.partial(lambda name, call: Plan(name, (None,)), _name))
+
+
+@_pattern("load", "Each task reads its own rows. A chunk that several need is read by one of them")
+def _load(call: Call) -> Plan:
+    return Plan("load", call.fresh())
 
 
 @_pattern("alone", "Each task on its own")

@@ -66,6 +66,13 @@ def run_python(*args, timeout=100, **options):
     return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options)
 
 
+def _zarrs_threads():
+    """Zarr starts an event loop on its first use, and keeps it and its executor for the life of the process."""
+    if (sync := sys.modules.get("zarr.core.sync")) is None or sync.loop[0] is None:
+        return set()
+    return {sync.iothread[0], *getattr(sync.loop[0]._default_executor, "_threads", ())}
+
+
 class LeakCheck:
     """Finds the child processes and Python threads that began after it was made and have not ended."""
 
@@ -77,7 +84,9 @@ class LeakCheck:
         """Raises AssertionError unless they all end in time. Leaked processes are killed, to spare later tests."""
 
         def leaks():
-            return self._new_processes() + (self._new_threads() if threads else [])
+            return self._new_processes() + (
+                [x for x in self._new_threads() if x not in _zarrs_threads()] if threads else []
+            )
 
         if not leaks():
             return

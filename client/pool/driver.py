@@ -106,7 +106,7 @@ class Driver:
         self._backlog.clear()
         self._news.clear()
         for step in self._machine.log.steps.values():
-            step.work = step.weight = None
+            step.work = step.weight = step.files = None
         self.changes.notify()
 
     def _turn(self) -> None:
@@ -233,6 +233,8 @@ class Driver:
         machine = self._machine
         if barrier.level == ISSUED:
             return barrier.set(None)
+        if barrier.target is not None:
+            return self._barriers.append(barrier)
         machine.snapshot_if_due()
         if barrier.level == SETTLED:
             self.tasks.probe()
@@ -243,6 +245,10 @@ class Driver:
 
     def _pass(self, barrier: Barrier) -> bool:
         machine = self._machine
+        if barrier.target is not None:
+            if machine.is_open and machine.secure(barrier.target):
+                barrier.set(None)
+            return barrier.done
         is_done = machine.is_open and machine.window.heard >= barrier.mark
         if is_done and (barrier.level != SETTLED or (machine.is_settled and not self.tasks.probes)):
             barrier.set(self.tasks.unseen.first)

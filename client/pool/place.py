@@ -20,9 +20,10 @@ from farhand.client.pool import reads, tasks, transfers
 from farhand.client.pool.crew import Amendment, Crew, Delivered, Upload
 from farhand.client.pool.driver import Driver
 from farhand.client.pool.reads import Barrier, Read
-from farhand.client.pool.recovery.log import Fact, Kind, Step
+from farhand.client.pool.recovery.log import Fact, Files, Kind, Step
 from farhand.client.pool.routing import PER_BYTE, Routing, route
 from farhand.client.threads.waiting import Future, timed_out, wait_for
+from farhand.client.threads.weak_set import WeakMembers
 from farhand.client.values import client_place, signatures
 from farhand.client.values.place import Place
 from farhand.client.values.signatures import Signature
@@ -40,6 +41,7 @@ from farhand.protos.errors import (
     TaskLostError,
 )
 from farhand.protos.instructions import Describe, Question
+from farhand.worker.formats.loading import Survey
 from farhand.worker.storage import promises, variables
 
 _MAX_ROUTINGS = 1 << 12
@@ -64,6 +66,7 @@ class PoolPlace(Place):
         "gathers",
         "options",
         "pattern",
+        "rereads",
     )
     remote = True
 
@@ -72,6 +75,7 @@ class PoolPlace(Place):
         self.kind, self.pattern, self.options = CPU, pattern, options
         self.gathers: Counter[str] = Counter()
         self.driver = Driver(context, device, pattern, options, tolerate)
+        self.rereads: WeakMembers[Files] = WeakMembers()  # Of the steps that are queued or logged.
         self._has_updates = False
         self._put = self.driver.entries.put
         self._routings: dict[tuple[Any, ...], Routing] = {}
@@ -106,6 +110,9 @@ class PoolPlace(Place):
         reads = [x.id for x in operands if type(x) is Value]
         rewrites = [given[index] for index in promises.rewritten(op, last_use)]
         step = Step(work, op.label, site, reads, facts, rewrites, routing.kind, routing.cost, 0, routing.is_code)
+        if op.pattern == "load" and routing.kind is Kind.CHEAP:
+            step.files = Files([x for file in Survey.unpacked(call.attrs["survey"]).files for x in file.places])
+            self.rereads.add(step.files)
         if op.updates:
             self._has_updates = True
         if op is not promises.commit:
@@ -203,13 +210,21 @@ class PoolPlace(Place):
 
     def barrier(self, level: str) -> Future:
         barrier = Barrier(self.name, self.driver.tasks.held_up_by)
-        barrier.level = level
+        barrier.level, barrier.target = level, None
         if level == UPDATED and not self._has_updates:
             barrier.set(None)
         else:
             self.driver.submit(barrier)
         self.flush()
         return barrier
+
+    def secure(self, target: str) -> None:
+        """Returns once no recovery would read this file or folder, or the pool turns out to be stalled."""
+        if self.up and any(files.overlap(target) for files in self.rereads):
+            barrier = Barrier(self.name, self.driver.tasks.held_up_by)
+            barrier.level, barrier.target = UPDATED, target
+            self.driver.submit(barrier)
+            self._await(barrier)
 
     def cancel(self, stamp: int) -> None:
         self.driver.tasks.cancelled_before = max(self.driver.tasks.cancelled_before, stamp)

@@ -31,9 +31,10 @@ class Wait(Future):
 class Barrier(Wait):
     """Its answer is a failed update that nobody has seen, None, or why the pool cannot work."""
 
-    __slots__ = ("level", "mark")
+    __slots__ = ("level", "mark", "target")
     level: str  # As in `PoolState.barrier`.
     mark: int
+    target: str | None  # If there is one, it waits only until no replay would read that file or folder.
 
 
 class Read(Wait):

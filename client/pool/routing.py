@@ -53,14 +53,16 @@ def route(signature: Signature, operands: Sequence[Any], options: Options) -> Ro
     sizes = [guess if known is None else known.stored for known in results]
     is_code = op.plugin or op.pattern in ("once", "map")
     cost = _cost(op, inputs, results, sizes) + (_PER_CALL if op.pattern in ("once", "map") else 0)
-    return Routing(plan.results, tuple(gathered), call, _kind(op, attrs, inputs), cost, sizes, is_code)
+    return Routing(plan.results, tuple(gathered), call, _kind(op, attrs, inputs, plan, sizes), cost, sizes, is_code)
 
 
 def _described(known: Meta | None) -> tuple[Any, ...] | None:
     return None if known is None else (known.shape, known.dtype, known.strides)
 
 
-def _kind(op: Op, attrs: dict[str, Any], inputs: Sequence[Meta]) -> Kind:
+def _kind(op: Op, attrs: dict[str, Any], inputs: Sequence[Meta], plan: sharding.Plan, sizes: Sequence[int]) -> Kind:
+    if op.pattern == "load" and plan.results[0] is not None and sizes[0] > wire.INLINE_BYTES:
+        return Kind.CHEAP  # It fails if the file has changed. A small array is not worth that risk.
     if op.pattern in ("once", "load", "save") or (op.pattern == "map" and not attrs["pure"]):
         return Kind.ONCE
     return Kind.CHEAP if op.view or (op.pattern in ("create", "random") and not inputs) else Kind.PLAIN

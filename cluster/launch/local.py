@@ -369,6 +369,8 @@ def _log_level(level: object) -> str:
 
 def _folder(name: str) -> str:
     """Absolute, so that a worker started after a change of directory gets the same folder."""
+    if "://" in name:  # An object store's prefix, which the worker checks.
+        return name
     if not os.path.isdir(name):
         raise InvalidArgumentError(f"the data folder {name!r} does not exist, or is not a folder. Create it first.")
     return os.path.realpath(name)

@@ -1,22 +1,20 @@
-"""Ops that reach outside a pool's arrays, to files and to the user's code. The first task stands for the pool."""
+"""Ops that reach outside a pool's arrays, such as to the user's code. The first task stands for the pool."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
-from farhand.ops.base import meta
 from farhand.ops.layouts import Span
 from farhand.protos import forms
-from farhand.worker.execution import files, user_code
+from farhand.worker.execution import user_code
 from farhand.worker.pool import layout
+from farhand.worker.pool.files import load, save  # noqa: F401 - they register
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut, laid_end_to_end
-from farhand.worker.pool.team import ROUND_BYTES, Team
+from farhand.worker.pool.team import Team
 from farhand.worker.storage.memory import owner
 
 
@@ -38,44 +36,8 @@ def _once(job: Job) -> list[Any]:
     return [team.keep(team.from_first([as_if_sent(team, np.asarray(result))] if team.rank == 0 else [])[0])]
 
 
-def _load(job: Job) -> list[Any]:
-    team, whole = job.team, None
-    if team.rank == 0:
-        whole = job.op.compute(team.owner, path=job.attrs["path"], mmap=True)
-    shape, sample = team.from_first([] if whole is None else [np.array(whole.shape, int), np.empty(0, whole.dtype)])
-    known = meta(tuple(shape.tolist()), sample.dtype)
-    if (axis := team.options.fresh(known)) is None:
-        return [team.keep(team.from_first([] if whole is None else [whole.copy("K")])[0])]
-    cuts, pieces = team.default_cuts(known.shape[axis]), []
-    for spans in team.rounds(cuts, known.nbytes):
-        letters = {0: []} if whole is None else {rank: [cut(whole, axis, *span)] for rank, span in enumerate(spans)}
-        [rows] = team.swap(letters)[0]
-        if whole is not None:
-            team.store.reserve(rows.nbytes)
-        pieces.append((spans[team.rank][0], team.keep(rows if whole is None else rows.copy("K"))))
-    return [Part(known.shape, known.dtype, axis, cuts, pieces)]
-
-
-AS_THEY_ARE = {"once": _once, "load": _load}
-"""No plan knows the layout of their results: one may be an object, and only a file says how its array is split."""
-
-
-@algorithm("save")
-def _save(job: Job) -> Any:
-    team, [x] = job.team, job.operands
-    if type(x) is not Part:
-        return _once(job)
-    x = layout.align(team, x, 0)
-    rows, nobody = max(1, ROUND_BYTES * x.shape[0] // max(x.nbytes, 1)), [(0, 0)] * (team.size - 1)
-    with files.saving(team.owner, job.attrs["path"]) if team.rank == 0 else contextlib.nullcontext() as file:
-        if file is not None:
-            npy.write_array_header_1_0(file, {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape})
-        for start in range(0, x.shape[0], rows):
-            for _, array in layout.window(team, x, [(start, min(start + rows, x.shape[0])), *nobody]):
-                assert file is not None
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        team.fence()
-    return team.from_first([np.empty(0, np.uint8)])[0]
+AS_THEY_ARE = {"once": _once}
+"""No plan knows the layout of their results, of which one may be an object."""
 
 
 @algorithm("map")

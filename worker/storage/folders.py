@@ -8,29 +8,46 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fnmatch
 import os
-import re
 import stat
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
 from farhand.protos.errors import InvalidArgumentError, PermissionDeniedError
+from farhand.worker.storage import buckets, drafts
+from farhand.worker.storage.volume import URL, Volume, outside
 
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-_WILDCARD, _ESCAPED = re.compile(r"[*?[]"), re.compile(r"\[([*?[])\]")
+_LISTING = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, PermissionError, PermissionDeniedError)
+_TICK = 0.011  # In seconds: more than the step of the clock by which a kernel dates files.
 
 
-class Folders:
+class Folders(Volume):
     """Immutable. Relative paths start at the first folder, or with `anywhere` at the working folder."""
 
+    is_disk = True
+
     def __init__(self, paths: Iterable[str | os.PathLike[str]] = (), *, anywhere: bool = False) -> None:
-        self._roots = [_root(os.fspath(path)) for path in paths]
+        self._all = [buckets.root(path) if URL.match(path) else _root(path) for path in map(os.fspath, paths)]
+        self._roots = [root for root in self._all if not URL.match(root)]
         self._anywhere = anywhere
 
+    def holding(self, path: str) -> Volume:
+        """The disk, which is this object, or the object store in which the path lies."""
+        if URL.match(path) or (self._all and URL.match(self._all[0]) and not os.path.isabs(path)):
+            return buckets.Buckets(self._all, anywhere=self._anywhere)
+        return self
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        with self.open(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            start, stop, _ = slice(start, stop).indices(size)
+            file.seek(start)
+            return file.read(max(stop - start, 0))
+
     def open(self, path: str) -> BinaryIO:
-        """A plain file, for reading."""
         with self._parent(path) as (folder, name):
             _require_plain(path, os.stat(name, dir_fd=folder, follow_symlinks=False))  # Opening a device can act on it.
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
@@ -43,11 +60,11 @@ class Folders:
 
     @contextlib.contextmanager
     def replacing(self, path: str) -> Iterator[BinaryIO]:
-        """A new file, which takes the name only once it is whole and on the disk."""
         with self._parent(path) as (parent, name), _opened(".", os.O_RDONLY, parent) as folder:
             mode = None
             with contextlib.suppress(FileNotFoundError):
                 mode = _require_plain(path, os.stat(name, dir_fd=folder, follow_symlinks=False)).st_mode & 0o777
+            drafts.clear(folder)
             draft = f".farhand-{os.urandom(8).hex()}"
             try:
                 unnamed = _unnamed_file(folder)
@@ -67,75 +84,87 @@ class Folders:
                 raise
             os.fsync(folder)
 
-    def glob(self, pattern: str) -> list[str]:
-        """The plain files and folders that match, sorted. Whatever leads outside is treated as absent."""
-        parts = [part for part in pattern.split("/") if part]
-        start = "/" if pattern.startswith("/") else ""
-        while parts and not _WILDCARD.search(_ESCAPED.sub("", parts[0])):
-            start = os.path.join(start, _ESCAPED.sub(r"\1", parts.pop(0)))
-        self._resolve(start, shown=pattern)
-        found = {start}
-        for index, part in enumerate(parts, 1):
-            found = {match for path in found for match in self._matches(path, part, last=index == len(parts))}
-        kinds = (stat.S_IFDIR,) if pattern.endswith("/") else (stat.S_IFDIR, stat.S_IFREG)
-        return sorted(path for path in found if path and self._kind(path) in kinds)
+    @contextlib.contextmanager
+    def drafting(self, path: str, ticket: str, check: Callable[[], str | None]) -> Iterator[str]:
+        with self._parent(path) as (parent, name), _opened(".", os.O_RDONLY, parent) as folder:
 
-    def _matches(self, path: str, part: str, *, last: bool) -> Iterator[str]:
-        if part == "**":
-            pending = [path]
-            while pending:
-                yield (folder := pending.pop())
-                for name, is_folder in self._list(folder):
-                    if not name.startswith(".") and (is_folder or last):
-                        if is_folder:
-                            pending.append(os.path.join(folder, name))
-                        else:
-                            yield os.path.join(folder, name)
-        elif not _WILDCARD.search(part):
-            if self._kind(path) == stat.S_IFDIR:
-                yield os.path.join(path, part)
-        else:
-            for name, _ in self._list(path):
-                if fnmatch.fnmatchcase(name, part) and (part.startswith(".") or not name.startswith(".")):
-                    yield os.path.join(path, name)
+            def inspect() -> tuple[bool, int | None]:
+                is_folder = check() is not None
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                    return is_folder, stat.S_IMODE((status if is_folder else _require_plain(path, status)).st_mode)
+                return is_folder, None
 
-    def _list(self, path: str) -> list[tuple[str, bool]]:
-        """Each name, and whether it is a folder. A link never counts as one, so that `**` cannot go in circles."""
-        if self._kind(path) == stat.S_IFDIR:
+            with drafts.Draft(folder, ticket, *inspect()) as draft:
+                yield draft.token
+                inspect()
+                draft.commit(name)
+
+    def draft(self, path: str, token: str) -> str:
+        return os.path.join(os.path.dirname(self.resolve(path)), token, drafts.NEW)
+
+    def put(self, draft: str, key: str, data: bytes | memoryview) -> None:
+        with self._parent(draft) as (parent, name):
+            drafts.put(parent, f"{name}/{key}", data)
+
+    @contextlib.contextmanager
+    def updating(self, draft: str) -> Iterator[int]:
+        """A descriptor through which to write into a file that is being drafted."""
+        with self._parent(draft) as (parent, name), _opened(name, os.O_WRONLY | os.O_NOFOLLOW, parent) as descriptor:
+            yield descriptor
+            os.fsync(descriptor)
+
+    def versions(self, path: str) -> list[tuple[Any, ...]]:
+        """It waits for the clock to tick, so that a change that follows at once cannot leave the same times."""
+        found, pending, seen = [], [("", path)], set()
+        while pending:
+            key, path = pending.pop()
+            with contextlib.suppress(FileNotFoundError), self._parent(path) as (parent, name):
+                status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+                if not stat.S_ISDIR(status.st_mode):
+                    found.append(_version(key, status))
+                elif (status.st_dev, status.st_ino) not in seen:
+                    seen.add((status.st_dev, status.st_ino))
+                    with _opened(name, _LISTING, parent) as folder, os.scandir(folder) as entries:
+                        for entry in sorted(entries, key=lambda entry: entry.name):
+                            if entry.is_file(follow_symlinks=False):
+                                found.append(_version(f"{key}/{entry.name}", entry.stat(follow_symlinks=False)))
+                            else:
+                                pending.append((f"{key}/{entry.name}", os.path.join(path, entry.name)))
+        newest = max((version[-1] for version in found), default=0)
+        tick = _TICK if newest % 10**9 else 1 + _TICK  # Some file systems count whole seconds.
+        if 0 < (wait := newest / 1e9 + tick - time.time()) <= tick:
+            time.sleep(wait)
+        return found
+
+    def entries(self, path: str) -> list[tuple[str, bool]]:
+        if self.kind(path) == stat.S_IFDIR:
             with (
                 contextlib.suppress(*_NOT_THERE),
                 self._parent(path) as (parent, name),
-                _opened(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, parent) as folder,
+                _opened(name, _LISTING, parent) as folder,
                 os.scandir(folder) as entries,
             ):
                 return [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
         return []
 
-    def _kind(self, path: str) -> int | None:
+    def kind(self, path: str) -> int | None:
         with contextlib.suppress(*_NOT_THERE), self._parent(path) as (folder, name):
             return stat.S_IFMT(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
         return None
 
-    def _resolve(self, path: str, *, shown: str) -> str:
+    def resolve(self, path: str, *, shown: str | None = None) -> str:
         if self._anywhere:
             return os.path.realpath(path)
-        if not self._roots:
-            raise PermissionDeniedError(
-                f"{shown!r} is out of reach, since this worker has no data folders. "
-                "Start it with --data-dir FOLDER, or data_dirs=[FOLDER]"
-            )
-        real = os.path.realpath(os.path.join(self._roots[0], path))
+        real = os.path.realpath(os.path.join(self._roots[0], path)) if self._roots else ""
         if not any(os.path.commonpath([root, real]) == root for root in self._roots):
-            raise PermissionDeniedError(
-                f"{shown!r} leads outside this worker's data folders, {', '.join(map(repr, self._roots))}. "
-                "Use a path inside one, or add its folder with --data-dir"
-            )
+            raise outside(path if shown is None else shown, self._all)
         return real
 
     @contextlib.contextmanager
     def _parent(self, path: str) -> Iterator[tuple[int, str]]:
         """The open folder that holds `path`, and its name there."""
-        *steps, name = self._resolve(path, shown=path).split("/")
+        *steps, name = self.resolve(path).split("/")
         folder = os.open("/", _PASS_THROUGH)
         try:
             for step in filter(None, steps):
@@ -150,6 +179,11 @@ def _root(path: str) -> str:
     if not os.path.isdir(path):
         raise InvalidArgumentError(f"the data folder {path!r} does not exist, or is not a folder. Create it first")
     return os.path.realpath(path)
+
+
+def _version(key: str, status: os.stat_result) -> tuple[str, int, int, int]:
+    """No inode's number, which hosts need not agree on. Nobody can set the time of the last change back."""
+    return key, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _require_plain(path: str, status: os.stat_result) -> os.stat_result:

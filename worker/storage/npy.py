@@ -20,11 +20,13 @@ from farhand.protos.errors import DataLossError, InvalidArgumentError
 from farhand.worker.storage.memory import Memory
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own bound, which it applies only after reading the whole header.
-_MAGIC = b"\x93NUMPY"
+_PIECE_BYTES = 16 << 20
+MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # By format version.
 
 
-def read(file: BinaryIO, path: str, memory: Memory, *, mapped: bool) -> NDArray[Any]:
+def describe(file: BinaryIO, path: str) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The shape, whether it is in Fortran order, the dtype as it is stored, and where the values begin."""
     shape, fortran, stored = _header(file, path)
     try:
         dtype = encoding.supported(stored)
@@ -32,23 +34,39 @@ def read(file: BinaryIO, path: str, memory: Memory, *, mapped: bool) -> NDArray[
         what = "pickled objects, which are never loaded" if stored.hasobject else f"{stored!s:.200} values"
         raise type(error)(f"{path!r} holds {what}. Save it as one of {', '.join(encoding.DTYPES)}") from None
     offset, nbytes = file.tell(), math.prod(shape) * dtype.itemsize
-    if (present := os.fstat(file.fileno()).st_size - offset) < nbytes:
+    if (present := file.seek(0, os.SEEK_END) - offset) < nbytes:
         raise _truncated(path, f"shape {shape} of {dtype} takes {nbytes:,} bytes, and it has {present:,}")
+    file.seek(offset)
+    return shape, fortran, stored, offset
+
+
+def read(file: BinaryIO, path: str, memory: Memory, *, mapped: bool) -> NDArray[Any]:
+    shape, fortran, stored, offset = describe(file, path)
+    dtype, nbytes = encoding.supported(stored), math.prod(shape) * stored.itemsize
     layout = shape[::-1] if fortran else shape
     if mapped and nbytes and stored.isnative:
         array = np.asarray(_Mapping(file.fileno(), offset, nbytes)).view(dtype).reshape(layout)
     else:
-        array = memory.allocate(layout, dtype)
-        if file.readinto(array.reshape(-1).view(np.uint8)) < nbytes:  # type: ignore[attr-defined]
-            raise _truncated(path, "it shrank while it was read")
-        if not stored.isnative:
-            array.byteswap(inplace=True)
+        array = memory.allocate(layout, dtype, lasts=True)
+        values, step = array.reshape(-1), _PIECE_BYTES // dtype.itemsize
+        for piece in (values[start : start + step] for start in range(0, len(values), step)):
+            if file.readinto(piece.view(np.uint8)) < piece.nbytes:  # type: ignore[attr-defined]
+                raise _truncated(path, "it shrank while it was read")
+            if not stored.isnative:
+                piece.byteswap(inplace=True)
+            memory.pace()
     return array.T if fortran else array
 
 
-def write(file: BinaryIO, array: NDArray[Any]) -> None:
+def write(file: Any, array: NDArray[Any]) -> None:
     # Given a real file, NumPy writes through C, which loses the reason for a failure, such as a full disk.
     npy.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
+
+
+def header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """How the file of such an array in C order begins."""
+    npy.write_array_header_1_0(file := io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return file.getvalue()
 
 
 def _header(file: BinaryIO, path: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -57,10 +75,12 @@ def _header(file: BinaryIO, path: str) -> tuple[tuple[int, ...], bool, np.dtype[
             raise _truncated(path, "it ends inside its header")
         return data
 
-    if not _MAGIC.startswith(start := file.read(len(_MAGIC))):
+    if not MAGIC.startswith(start := file.read(len(MAGIC))):
         guesses = {b"PK": "a zip archive, such as .npz", b"\x80": "a pickle, which is never loaded"}
         guess = next((f" but {what}" for mark, what in guesses.items() if start.startswith(mark)), "")
-        raise InvalidArgumentError(f"{path!r} is not a .npy file{guess}. Write each array with numpy.save")
+        raise InvalidArgumentError(
+            f"{path!r} is not a .npy file{guess}. Write it as .npy, Zarr, HDF5, NetCDF-4 or Parquet"
+        )
     if (width := _LENGTH_BYTES.get(version := take(2))) is None:
         raise InvalidArgumentError(f"{path!r} has the unknown .npy version {version[0]}.{version[1]}. Write it again")
     length = int.from_bytes(take(width), "little")

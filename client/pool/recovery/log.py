@@ -19,9 +19,19 @@ _MAX_RECIPE_DEPTH = 4
 
 class Kind(enum.Enum):
     PLAIN = enum.auto()
-    CHEAP = enum.auto()  # A view, or what comes from a seed or a shape. Running it again beats copying its result.
+    CHEAP = enum.auto()  # A view, or what comes from a seed, a shape or a file. Running it again beats a copy.
     BULKY = enum.auto()  # A large upload, which the client holds until it has been kept.
     ONCE = enum.auto()  # It may give something else the next time, so its result is kept before anything reads it.
+
+
+@dataclass(eq=False)
+class Files:
+    """The files and folders that a step reads, by their resolved names."""
+
+    places: Sequence[str]
+
+    def overlap(self, target: str) -> bool:
+        return any(f"{x}/".startswith(f"{target}/") or target.startswith(f"{x}/") for x in self.places)
 
 
 @dataclass(slots=True, eq=False)
@@ -68,6 +78,7 @@ class Step:
     users: int = 0
     strikes: int = 0  # Tasks that died while it may have been running.
     kept_by: float = math.inf  # For `Kind.ONCE`: it must not run again once a task has gone on from this keep.
+    files: Files | None = None  # What it would read again.
 
 
 @dataclass(slots=True, eq=False)
@@ -145,6 +156,16 @@ class Log:
             else:
                 wanted.append(fact)
         return wanted
+
+    def depending_on(self, target: str) -> list[Fact]:
+        """The living values that have to be kept for no replay to read this file or folder."""
+        found, exposed = [], set[Fact]()
+        for step in self.steps.values():
+            if (step.files is not None and step.files.overlap(target)) or not exposed.isdisjoint(step.inputs):
+                made = [fact for fact in step.facts if fact.step is step]
+                found += [fact for fact in made if fact.is_live]
+                exposed.update(fact for fact in made if not fact.is_live)
+        return found
 
     def keep(self, facts: Iterable[Fact], members: Sequence[int], *, is_salvage: bool = False) -> Keep:
         """Notes that these members are told to keep these. Unless it is a salvage, `secure` or `abandon` follows."""
@@ -243,7 +264,7 @@ class Log:
         self.seconds -= step.cost
         self.held -= step.held if step.kind is not Kind.BULKY else 0
         inputs, step.inputs, step.facts = step.inputs, (), []
-        step.work = step.weight = None
+        step.work = step.weight = step.files = None
         return list(inputs)
 
 

@@ -132,6 +132,13 @@ class Machine:
         self._keep(facts)
         self._snapshot_mark = self.mark(anyway=not facts)
 
+    def secure(self, target: str) -> bool:
+        """Works towards a log that never reads this file again, and returns whether it is there."""
+        facts = self.log.depending_on(target)
+        if facts and not self.window.has_keeps:
+            self._keep(facts)
+        return not facts
+
     def observe(self, tasks: Mapping[int, Task]) -> None:
         self.roster.tasks = tasks
         self.roster.choose()
@@ -324,7 +331,10 @@ class Machine:
                 self._orders.restore([(keep.number, fact.handle) for keep, fact in action])
                 self._held |= {fact.handle: fact for _, fact in action}
                 change.restored += sum(fact.size for _, fact in action)
-                self._keep([fact for _, fact in action])
+                from_files = {fact for _, fact in action if fact.step is not None and fact.step.files is not None}
+                for fact in from_files:  # The file is its second copy.
+                    self.log.retain(fact, ())
+                self._keep([fact for _, fact in action if fact not in from_files])
             todo.popleft()
         if not todo:
             self._orders.replay(None, change.is_recovery, False)
@@ -336,7 +346,7 @@ class Machine:
             self._held[fact.handle] = fact
         is_time = self.window.add(step)
         if not step.users:
-            step.work = step.weight = None
+            step.work = step.weight = step.files = None
         elif step.kind in (Kind.ONCE, Kind.BULKY):
             for keep in self._keep([fact for fact in step.facts if fact.step is step and not fact.keeps]):
                 step.kept_by = min(step.kept_by, keep.number)

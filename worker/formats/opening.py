@@ -1,0 +1,65 @@
+"""Tells a file's format, by its content where it can, and opens the array that a load asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from farhand.protos.errors import InvalidArgumentError, UnimplementedError
+from farhand.worker.formats import flat, hdf5, parquet, zarr_arrays
+from farhand.worker.formats.source import Source, attempt
+from farhand.worker.storage import npy
+from farhand.worker.storage.folders import Folders
+
+NPY, ZARR, HDF5, PARQUET = ".npy", "Zarr", "HDF5", "Parquet"
+_SUFFIXES = dict.fromkeys([".h5", ".hdf5", ".he5", ".nc", ".nc4"], HDF5) | dict.fromkeys([".parquet", ".pq"], PARQUET)
+
+
+def format_of(folders: Folders, path: str) -> str:
+    volume = folders.holding(path)
+    if volume.kind(path) == stat.S_IFDIR:
+        if zarr_arrays.node(volume, path) is None:
+            raise InvalidArgumentError(
+                f"{path!r} is a folder, and has no Zarr metadata. Name a plain file, or a list of them from fh.glob"
+            )
+        return ZARR
+    with volume.open(path) as file:
+        return format_in(file, path)
+
+
+def format_in(file: BinaryIO, path: str) -> str:
+    """The suffix says only whose error an unknown file gets."""
+    start = file.read(len(hdf5.SIGNATURE))
+    for signature, found in ((npy.MAGIC, NPY), (hdf5.SIGNATURE, HDF5), (parquet.SIGNATURE, PARQUET)):
+        if start.startswith(signature):
+            return found
+    if start[:4] in (b"CDF\1", b"CDF\2", b"CDF\5"):
+        raise UnimplementedError(
+            f"{path!r} is a classic NetCDF-3 file, and only NetCDF-4 is read. Convert it with nccopy -k nc4"
+        )
+    size, offset = file.seek(0, os.SEEK_END), 512
+    while offset < size:  # HDF5 may follow a block of the writer's own, as in MATLAB's files.
+        file.seek(offset)
+        if file.read(len(hdf5.SIGNATURE)) == hdf5.SIGNATURE:
+            return HDF5
+        offset *= 2
+    return _SUFFIXES.get(os.path.splitext(path)[1].lower(), NPY)
+
+
+@contextlib.contextmanager
+def opened(folders: Folders, path: str, name: str | None, columns: str | Sequence[str] | None) -> Iterator[Source]:
+    with attempt("load", path), contextlib.ExitStack() as stack:
+        volume, found = folders.holding(path), format_of(folders, path)
+        if name is not None and found in (NPY, PARQUET):
+            raise InvalidArgumentError(f"{path!r} is a {found} file, and name= is for Zarr and HDF5. Leave it out")
+        if columns is not None and found != PARQUET:
+            raise InvalidArgumentError(f"{path!r} is in {found} format, and columns= is for Parquet. Leave it out")
+        if found == ZARR:
+            yield zarr_arrays.ZarrArray(volume, path, name)
+        elif found == HDF5:
+            yield hdf5.Files(folders, path, stack).array(name)
+        else:
+            yield parquet.Table(volume, path, columns) if found == PARQUET else flat.open_npy(volume, path)
