@@ -25,17 +25,21 @@ from farhand.ops.rules import one_axis
 
 __all__ = [
     "fft",
+    "fft2",
     "fftfreq",
     "fftn",
     "fftshift",
     "hfft",
     "ifft",
+    "ifft2",
     "ifftn",
     "ifftshift",
     "ihfft",
     "irfft",
+    "irfft2",
     "irfftn",
     "rfft",
+    "rfft2",
     "rfftfreq",
     "rfftn",
 ]
@@ -124,6 +128,26 @@ def irfftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = 
     x = xp.asarray(x)
     *others, last = _steps("irfftn", x, s, axes, real=True)
     return _along(ops.irfft, _each(ops.ifft, x, others, norm), *last, norm)
+
+
+def fft2(a: Operand, s: _Ints = None, axes: _Ints = (-2, -1), norm: _Norm = None) -> Tensor:
+    """The transform along two axes, by default the last."""
+    return fftn(a, s=s, axes=axes, norm=norm)
+
+
+def ifft2(a: Operand, s: _Ints = None, axes: _Ints = (-2, -1), norm: _Norm = None) -> Tensor:
+    """The inverse of `fft2`."""
+    return ifftn(a, s=s, axes=axes, norm=norm)
+
+
+def rfft2(a: Operand, s: _Ints = None, axes: _Ints = (-2, -1), norm: _Norm = None) -> Tensor:
+    """The transform of a real signal along two axes, without the negative frequencies of the second."""
+    return rfftn(a, s=s, axes=axes, norm=norm)
+
+
+def irfft2(a: Operand, s: _Ints = None, axes: _Ints = (-2, -1), norm: _Norm = None) -> Tensor:
+    """The inverse of `rfft2`."""
+    return irfftn(a, s=s, axes=axes, norm=norm)
 
 
 def _frequencies(n: int, d: float, dtype: DTypeLike | None, device: DeviceLike | None, *, negative: bool) -> Tensor:

@@ -31,7 +31,7 @@ def _cholesky_gradient(xp: Any, g: Any, result: Any, x: Any, *, upper: bool) -> 
 
 def _qr_rule(x: Meta, *, mode: str) -> list[Result]:
     if mode not in ("reduced", "complete"):
-        raise ValueError(f"qr: the mode must be 'reduced' or 'complete', not {mode!r}")
+        raise ValueError(f"qr: the mode must be 'reduced', 'complete' or 'r', not {mode!r}")
     need_matrix("qr", x, square=False)
     *batch, rows, columns = x.shape
     inner = rows if mode == "complete" else min(rows, columns)
@@ -86,19 +86,20 @@ def _skew(x: Any) -> Any:
     return (x - x.mT) / 2
 
 
-def _eigh_rule(x: Meta, name: str = "eigh") -> list[Result]:
+def _eigh_rule(x: Meta, name: str = "eigh", *, UPLO: str = "L") -> list[Result]:
     dtype = square_dtype(name, x)
     return [(x.shape[:-1], real_dtype(dtype)), (x.shape, dtype)]
 
 
-def _eigh_gradient(xp: Any, g: Any, result: Any, x: Any) -> Any:
+def _eigh_gradient(xp: Any, g: Any, result: Any, x: Any, *, UPLO: str = "L") -> Any:
     (for_values, for_vectors), (values, vectors) = g, result
     left = None if for_values is None else vectors * for_values[..., None, :]
     if for_vectors is not None:
         gaps = values[..., None, :] - values[..., None]
         turned = vectors @ _over_pairs(xp, _skew(vectors.mT @ for_vectors), gaps, _unused(xp, for_values, for_vectors))
         left = turned if left is None else left + turned
-    return (_onto_lower(xp, left @ vectors.mT),)
+    lower = _onto_lower(xp, left @ vectors.mT)
+    return (lower if UPLO == "L" else lower.mT,)
 
 
 def _eig_rule(x: Meta, name: str = "eig") -> list[Result]:
@@ -175,8 +176,8 @@ eigh = on_arrays("linalg.eigh", None, _eigh_rule, gradient=_eigh_gradient, bound
 eigvalsh = on_arrays(
     "linalg.eigvalsh",
     None,
-    lambda x: _eigh_rule(x, "eigvalsh")[0],
-    gradient=lambda xp, g, values, x: _eigh_gradient(xp, (g, None), xp.linalg.eigh(x), x),
+    lambda x, **uplo: _eigh_rule(x, "eigvalsh")[0],
+    gradient=lambda xp, g, values, x, **uplo: _eigh_gradient(xp, (g, None), xp.linalg.eigh(x, **uplo), x, **uplo),
     bounded=False,
     pattern="(m,m)->(m)",
 )

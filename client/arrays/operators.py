@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = Union["Operators", Scalar, np.ndarray[Any, Any], list[Any], tuple[Any, ...]]
 
+# NumPy hands these to a tensor only if that is their `like=`, and leaves it out of their arguments.
+_MAKERS = frozenset(
+    {np.arange, np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asfortranarray, np.empty}
+    | {np.eye, np.fromfunction, np.full, np.identity, np.ones, np.tri, np.zeros}
+)
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 _M = TypeVar("_M", bound="Mutation")
@@ -242,6 +247,8 @@ class Operators(Pointer):
         """Runs a NumPy function such as `np.sum` as farhand's."""
         if not all(issubclass(kind, Operators | np.ndarray) for kind in types):
             return NotImplemented
+        if function in _MAKERS:
+            options = {**options, "device": self.device}
         return interop.call_function(self.__array_namespace__(), function, arguments, options)
 
 

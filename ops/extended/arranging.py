@@ -7,6 +7,7 @@ from typing import Any
 
 from farhand.ops import sharding
 from farhand.ops.base import Meta, Result, Shape
+from farhand.ops.extended import arranging_signals  # noqa: F401 - it registers an op
 from farhand.ops.rules import new_shape, on_arrays
 
 

@@ -39,8 +39,8 @@ def test_irfft_of_an_empty_view_shows_nothing_of_its_parent(device):
     assert fh.fft.irfft(fh.full(4, 7 + 0j, device=device)[:0], n=3).tolist() == [0, 0, 0]
 
 
-def test_einsum_refuses_by_name_what_it_lacks():
-    with pytest.raises(fh.errors.UnimplementedError, match="lists of axis numbers"):
-        fh.einsum(M, [0, 1])
-    with pytest.raises(fh.errors.UnimplementedError, match="optimize"):
-        fh.einsum("ij", M, optimize=["einsum_path", (0,)])
+def test_einsum_refuses_an_axis_number_or_an_order_that_does_not_exist():
+    with pytest.raises(ValueError, match="numbered from 0 to 51"):
+        fh.einsum(M, [0, 52])
+    with pytest.raises(ValueError, match="quickest"):
+        fh.einsum("ij,jk,kl", M, M, M, optimize="quickest")

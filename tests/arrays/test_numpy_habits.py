@@ -79,10 +79,8 @@ def test_variables_have_the_methods_too(expression):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (np.linalg.cond, "numpy.linalg.cond does not run"),
+        (np.array2string, "numpy.array2string does not run"),
         (lambda x: np.sum(x, where=True), "numpy.sum .*where"),
-        (lambda x: np.reshape(x, -1, order="F"), "numpy.reshape .*order"),
-        (lambda x: np.concatenate([x], out=X.copy()), "numpy.concatenate .*out"),
     ],
 )
 def test_the_rest_of_numpy_is_refused_by_name(mistake, words):

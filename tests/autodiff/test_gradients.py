@@ -1,6 +1,7 @@
 """Every op's gradient against central differences, to second order, eagerly and under both engines."""
 
 import gradient_rows
+import gradient_rows_arranging
 import gradient_rows_linalg
 import gradient_rows_missing
 import gradient_rows_pointwise
@@ -15,6 +16,7 @@ from farhand.ops.base import NOT_DIFFERENTIABLE, REGISTRY
 ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows_pointwise.ROWS
 ROWS |= gradient_rows_statistics.ROWS
 ROWS |= gradient_rows_missing.ROWS
+ROWS |= gradient_rows_arranging.ROWS
 EAGER_ROWS = gradient_rows.EAGER_ROWS
 
 

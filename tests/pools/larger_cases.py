@@ -95,6 +95,7 @@ def _elementwise(m):
 
 
 def _multiplying(m):
+    fh.convolve(*[m.array((m.one_of(1, 6, 300, 700),), "float64") for _ in range(2)], m.one_of("full", "same", "valid"))
     dtype, lengths = (
         m.one_of("int64", "float32", "float64", "complex128"),
         {"b": 3, "i": m.one_of(1, 70), "j": 13, "k": 9},

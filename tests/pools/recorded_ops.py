@@ -29,6 +29,7 @@ ROUNDED = {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_pr
 ROUNDED |= {"matmul_in_place", "pow_in_place", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy"}
 
 ROUNDED |= {"nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nancumsum", "nancumprod"}
+ROUNDED.add("sliding_dot")
 
 
 class Case(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from farhand.client.arrays.apply import copy_of
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.pointer import anchor_of
 from farhand.client.arrays.tensor import Tensor
+from farhand.client.dispatch import scope
 from farhand.client.dispatch.reading import resolve
 from farhand.ops.base import Shape
 from farhand.ops.rules import many_axes
@@ -32,16 +34,14 @@ def with_ndim(x: Tensor, ndim: int) -> Tensor:
     return x if x.ndim >= ndim else xp.reshape(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
-def stored(name: str, result: Tensor, out: Any, casting: Any = "same_kind") -> Any:
-    """The result, or `out` after the result has been written to it. A NumPy array there makes it a fetch."""
-    if out is None:
-        return result
-    if out.shape != result.shape:
-        raise ValueError(f"{name} gives shape {result.shape}, but out has shape {out.shape}")
-    if not np.can_cast(result.dtype, out.dtype, casting):
-        raise TypeError(f"{name} gives {result.dtype}, which casting={casting!r} does not let a {out.dtype} out hold")
-    out[...] = np.asarray(result) if isinstance(out, np.ndarray) else result
-    return out
+def placed(device: DeviceLike | None) -> contextlib.AbstractContextManager[Any]:
+    """A scope for a maker's several ops, since `device=` outranks the caller's."""
+    return contextlib.nullcontext() if device is None else scope.device(device)
+
+
+def is_remote(x: object) -> bool:
+    """Whether it is a tensor, a variable, or a list that holds one."""
+    return isinstance(x, Operators) or nesting.holds_tensors(x)
 
 
 def array(
@@ -60,6 +60,10 @@ def array(
     """
     memory_order("array", order)
     return with_ndim(xp.asarray(object, dtype=dtype, device=device, copy=copy), ndmin)
+
+
+def asarray(a: object, dtype: DTypeLike | None = None, order: str | None = None, **options: Any) -> Tensor:
+    return asanyarray(a, dtype, order, **options)
 
 
 def asanyarray(

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike
 
 from farhand import _namespace as xp
 from farhand._namespace._arguments import as_dtype, as_tensors
-from farhand._numpy.arranging.arrays import stored, with_ndim
+from farhand._numpy.arranging.arrays import with_ndim
 from farhand._numpy.arranging.views import with_depth
+from farhand._numpy.pointwise.outputs import stored
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops.rules import one_axis

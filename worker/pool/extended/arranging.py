@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from farhand.worker.pool import layout, shapes
+from farhand.worker.pool.extended import arranging_signals  # noqa: F401 - it registers an algorithm
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut, resized
 
