@@ -1,6 +1,7 @@
 """The op table's rows for the chapter `arranging`."""
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 import op_rows
 import op_rows_linalg
@@ -134,7 +135,7 @@ INEXACT = {
     **dict.fromkeys(["bartlett", "blackman", "hamming", "hanning"], calls([-1, 0, 1, 2, 9])),
     "kaiser": calls([0, 1, 2, 9], [0, 8.6]),
     "logspace": [*SPACED, *calls([0], [2], [3], base=[2, fixed([2.0, 3.0])], axis=[0, -1])],
-    "geomspace": [*SPACED, *calls([-1, 1j, 0], [-100], [4])],
+    "geomspace": [*SPACED, *calls([-1, 1j, 0, fixed(0)], [-100], [4])],
     "vander": [
         *calls([array(0), array(3), array(2, 3)], [None, 0, 1, 5], [False, True]),
         *calls([x[0] for x in TYPED]),
@@ -195,10 +196,14 @@ INEXACT = {
 }
 TABLE = EXACT | INEXACT
 REFERENCES = {
+    # NumPy does not count these axes from the end.
+    "linalg.tensorsolve": lambda a, b, axes=None: np.linalg.tensorsolve(
+        a, b, axes and normalize_axis_tuple(axes, a.ndim)
+    ),
     "fft.irfft2": lambda a, s=None, axes=(-2, -1), norm=None: op_rows_linalg.REFERENCES["fft.irfftn"](
         a, s=s, axes=axes, norm=norm
-    )
+    ),
 }
 STRICTER = {"gradient": "edge_order must be", "pad": "must not be negative"}
 ROUNDED = set(INEXACT)
-LATE = ("index 3 is out of bounds for axis",)
+LATE = ("index 3 is out of bounds for axis", "cannot include zero")

@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 from farhand import _namespace as xp
 from farhand._namespace._arguments import DeviceLike, as_dtype, as_tensors
 from farhand._namespace._assembly import ramp, replaced
-from farhand._numpy.arranging.arrays import is_remote, placed, with_ndim
+from farhand._numpy.arranging.arrays import placed, with_ndim
+from farhand._numpy.statistics.arguments import as_known, guarded
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.tensor import Tensor
 
@@ -136,17 +137,14 @@ def geomspace(
     *,
     device: DeviceLike | None = None,
 ) -> Tensor:
-    """`num` numbers from `start` to `stop` along `axis`, each a constant multiple of the one before.
-
-    Neither end may be zero. Where a tensor's is, the result is NaN.
-    """
-    if any(not is_remote(end) and not np.all(end) for end in (start, stop)):
-        raise ValueError(f"geomspace cannot get from {start} to {stop} by multiplying, since an end is zero")
+    """`num` numbers from `start` to `stop` along `axis`, each a constant multiple of the one before."""
+    problem = "geomspace cannot start or stop at zero"
+    start, stop = (guarded(end, as_known(end) != 0, problem) for end in (start, stop))
     with placed(device):
         first, last = as_tensors(start, stop)
         inner = np.result_type(first.dtype, last.dtype, as_dtype(dtype), 1.0)
         first, last = first.astype(inner, copy=False), last.astype(inner, copy=False)
-        direction = xp.where(last == 0, math.nan, xp.sign(first))
+        direction = xp.sign(first)
         first, last = first / direction, last / direction
         points = 10.0 ** _spaced(xp.log10(first), xp.log10(last), num, endpoint)
         if num > 0:

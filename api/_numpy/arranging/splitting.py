@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from farhand import _namespace as xp
-from farhand._namespace._arguments import Ints, along, as_axes, as_ints, as_tensors
+from farhand._namespace._arguments import along, as_ints, as_tensors
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
-from farhand.ops.rules import many_axes, one_axis
+from farhand.ops.rules import one_axis
 
 
 def _spans(name: str, length: int, cuts: Any, evenly: bool) -> list[tuple[int | None, int | None]]:
@@ -58,5 +57,3 @@ def hsplit(ary: Operand, indices_or_sections: Operand) -> list[Tensor]:
 def dsplit(ary: Operand, indices_or_sections: Operand) -> list[Tensor]:
     """`split` along the third axis."""
     return _split("dsplit", ary, indices_or_sections, 2, 3)
-
-
