@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import logging
+import numbers
 import os
 import time
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from farhand.client.arrays import html
+from farhand.client.connection import membership
 from farhand.client.connection.link import Link
 from farhand.client.connection.profile import Profile
 from farhand.client.connection.progress import showing
@@ -73,9 +75,11 @@ def connect(
     default_device: str | Device | None = None,
     token: str | None = None,
     credentials: CredentialsPath | None = None,
+    min_tasks: int | None = None,
 ) -> Context:
     """Opens a context, which becomes the current one, once every task has answered.
 
+    With `min_tasks` it returns once so many have, and takes the others in as they answer.
     `timeout` bounds that wait. A task that goes silent is given up within `failure_timeout`. A worker keeps this
     context's values for `lease` seconds after losing contact. `placement` says what happens when an op needs a tensor
     from another task. New tensors go to `default_device`, or else stay on the client. `token` and `credentials` (a
@@ -88,6 +92,8 @@ def connect(
     timeout, lease = seconds("timeout", timeout), seconds("lease", lease, positive=True)
     failure_timeout = min(seconds("failure_timeout", failure_timeout, positive=True), 1e6)
     description = _describe(cluster, with_token=token is None)
+    if min_tasks is not None:
+        _check_min_tasks(min_tasks, len(description.tasks))
     if isinstance(cluster, LocalCluster):
         access = access_to(cluster, token, credentials)
     else:
@@ -104,7 +110,9 @@ def connect(
     inside = ContextState(dialer, min(lease, 1e9), client, client_place.new_owner(), placement, default)
     context = Context(inside, cluster if isinstance(cluster, LocalCluster) else None, timeout)
     try:
-        inside.update(description, timeout)
+        membership.update(inside, description, timeout if min_tasks is None else None)
+        if min_tasks is not None:
+            membership.await_tasks(inside, min(min_tasks, len(inside.dialled)), timeout)
         if default is not None:
             inside.topology.find(default)
     except BaseException:
@@ -113,6 +121,13 @@ def connect(
     _unclosed[inside] = context
     scope.open_contexts.append(inside)
     return context
+
+
+def _check_min_tasks(count: Any, most: float) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 0:
+        raise InvalidArgumentError(f"min_tasks must be a whole number from 0 up, not {count!r}")
+    if int(count) > most:
+        raise InvalidArgumentError(f"min_tasks is {count}, but the cluster has only {most} tasks")
 
 
 def _is_own_task(cluster: LocalCluster | Source, description: Description, dialer: Dialer) -> bool:
@@ -170,10 +185,11 @@ class Context:
     def update_cluster(self, cluster: LocalCluster | Source = None, *, timeout: float | None = None) -> None:
         """Adds, removes and replaces tasks to match `cluster`, or changes nothing and raises.
 
-        A new task has `timeout` seconds to answer, by default the failure timeout.
+        A new task has `timeout` seconds to answer, by default the failure timeout. It returns once pools have
+        moved their blocks off the tasks that leave.
         """
         limit = self._inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
-        self._inside.update(_describe(cluster), limit)
+        membership.update(self._inside, _describe(cluster), limit)
 
     def sync(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for all that was issued, and raises a failed variable update that nobody has seen.
@@ -350,11 +366,13 @@ class Context:
         assert self._followed is not None
         try:
             if event in ("add", "remove", "replace"):
-                inside.update(_describe(self._followed), self._timeout)
+                membership.update(inside, _describe(self._followed), self._timeout)
             elif event in ("restart", "resume", "heal") and (link := inside.links.get(task)) is not None:
                 inside.is_alive(link)
             elif event == "kill" and inside.pools and (link := inside.links.get(task)) is not None:
                 link.changes.wait(lambda: not link.session.up, time.monotonic() + 1)  # So that no pool seems protected.
+            elif event == "preempt" and (link := inside.links.get(task)) is not None:
+                inside.changes.wait(lambda: link.session.is_draining or not link.session.up, time.monotonic() + 1)
             elif event == "inject":
                 inside.catch_up(task)
         except (FailedPreconditionError, TaskLostError):

@@ -131,7 +131,7 @@ class Command(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., chunk: _Optional[int] = ..., transfer: _Optional[bytes] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., peers: _Optional[_Union[PeerList, _Mapping]] = ..., cancels: _Optional[int] = ..., reports_seen: _Optional[int] = ..., close: bool = ..., use_local_stream: bool = ..., released: _Optional[_Iterable[int]] = ..., stalled: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "dropped_uplink", "has_backlog", "activity", "violation")
+    __slots__ = ("body", "number", "welcome", "done", "failed_copies", "failed_updates", "moving", "chunks_taken", "received", "late", "pins", "held_up_by", "used", "sheddings", "dropped_uplink", "has_backlog", "activity", "draining", "violation")
     BODY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +149,7 @@ class Report(_message.Message):
     DROPPED_UPLINK_FIELD_NUMBER: _ClassVar[int]
     HAS_BACKLOG_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     VIOLATION_FIELD_NUMBER: _ClassVar[int]
     body: bytes
     number: int
@@ -167,8 +168,9 @@ class Report(_message.Message):
     dropped_uplink: int
     has_backlog: bool
     activity: Activity
+    draining: bool
     violation: str
-    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., dropped_uplink: _Optional[int] = ..., has_backlog: bool = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., violation: _Optional[str] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., number: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., done: _Optional[int] = ..., failed_copies: _Optional[int] = ..., failed_updates: bool = ..., moving: _Optional[_Iterable[int]] = ..., chunks_taken: _Optional[int] = ..., received: _Optional[int] = ..., late: _Optional[_Iterable[int]] = ..., pins: _Optional[_Iterable[int]] = ..., held_up_by: _Optional[int] = ..., used: _Optional[int] = ..., sheddings: _Optional[int] = ..., dropped_uplink: _Optional[int] = ..., has_backlog: bool = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., draining: bool = ..., violation: _Optional[str] = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("batch", "left", "site")

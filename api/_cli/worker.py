@@ -25,6 +25,7 @@ from farhand.cluster.launch.parent import end_with_parent
 
 if TYPE_CHECKING:
     from farhand.cluster.specs.description import Description
+    from farhand.worker.serving.control import Control
     from farhand.worker.serving.server import Server
 
 _STOP_GRACE = 0.5
@@ -45,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--token-file", metavar="FILE", help="the token that callers must give (or set FARHAND_TOKEN)")
     parser.add_argument("--insecure", action="store_true", help="listen beyond loopback without credentials, in clear")
     parser.add_argument(
-        "--drain", type=seconds, default=0, metavar="SECONDS", help="on SIGTERM, give open contexts this long to close"
+        "--drain",
+        type=seconds,
+        default=0,
+        metavar="SECONDS",
+        help="on SIGTERM, give pools this long to take its blocks, and contexts to close",
     )
     # LocalCluster's: the process to end with, the pipe on which to report how the start went, the socket on which to
     # take injections, and the peers that it starts out cut off from.
@@ -70,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         limit_threads(threads)
     gc.disable()  # Importing makes little garbage, and looking for it takes a tenth of the start.
     try:
-        server, task = _start(args)
+        server, task, control = _start(args)
         gc.freeze()
         gc.enable()
     except Exception as error:
@@ -88,10 +93,10 @@ def run(args: argparse.Namespace) -> int:
         _report(args.report_fd, address=server.address)
     while not stop_signal.wait():
         pass
-    _exit(server, args.drain, stop_signal)
+    _exit(server, args.drain if control is None or control.notice is None else control.notice, stop_signal)
 
 
-def _start(args: argparse.Namespace) -> tuple[Server, str]:
+def _start(args: argparse.Namespace) -> tuple[Server, str, Control | None]:
     from farhand.cluster.specs.description import read_token
     from farhand.cluster.specs.sizes import parse_size
     from farhand.cluster.specs.spec import located
@@ -122,9 +127,8 @@ def _start(args: argparse.Namespace) -> tuple[Server, str]:
         data_port=args.data_port,
     )
     server.start()
-    if args.control_fd is not None:
-        take_injections(server, args.control_fd)
-    return server, str(description.own_task)
+    control = None if args.control_fd is None else take_injections(server, args.control_fd)
+    return server, str(description.own_task), control
 
 
 def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:

@@ -290,6 +290,9 @@ class Link:
             self.context.stir_pools()
         if report.HasField("activity"):
             session.activity = report.activity
+        if report.draining and not session.is_draining:
+            session.is_draining = True
+            self.context.stir_pools()
         session.awaited = session.pins.receiver(report.pins) if report.pins else report.held_up_by
         if report.done or report.received:
             session.failed_updates, session.has_backlog = report.failed_updates, report.has_backlog

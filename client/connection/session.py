@@ -101,7 +101,7 @@ class Session:
         self.broken = False  # Whether that is a bug in farhand, which `gone` then describes.
         self.closed = ""  # Set instead when the context itself has ended.
         self.failed_copies = self.sheddings = 0
-        self.failed_updates = self.has_backlog = False
+        self.failed_updates = self.has_backlog = self.is_draining = False
         self.cancels = 0
         self.receivers: WeakMembers[Session] = WeakMembers()
         # Work is pending while a stamp, which users' threads set after a put, differs from the one last confirmed.

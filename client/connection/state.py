@@ -1,10 +1,9 @@
-"""Which tasks a context has, and how that changes. Workers learn their peers from the list that it publishes."""
+"""Which tasks a context has. Workers learn their peers from the list that it publishes."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import threading
 import time
 from collections import defaultdict, deque
@@ -17,11 +16,10 @@ from farhand.client.connection.link import Link
 from farhand.client.connection.session import LOST, Session
 from farhand.client.connection.topology import Topology
 from farhand.client.threads.uninterrupted import uninterrupted
-from farhand.client.threads.waiting import Future, wait_for, wait_on
+from farhand.client.threads.waiting import Future, Signal, wait_for
 from farhand.client.threads.weak_set import WeakMembers
 from farhand.client.values import signatures
 from farhand.client.values.place import Place
-from farhand.cluster.specs.description import Description
 from farhand.cluster.specs.device import Device, parse_task, task_name
 from farhand.cluster.transport.channels import Dialer
 from farhand.cluster.transport.fault_proxy import alongside
@@ -31,15 +29,10 @@ from farhand.protos.worker_pb2 import Peer, PeerList
 from farhand.worker.monitoring.counters import Counters
 from farhand.worker.storage.variables import TaskContext
 
-_log = logging.getLogger("farhand.client")
-_DRAIN = 2.0  # How long a task that leaves gets to finish its variable updates and hand over its copies.
+DRAIN_SECONDS = 2.0  # How long a task that leaves gets to finish its variable updates and hand over its copies.
 _FAREWELL = 0.5
 # How far a pool's work has come: it is with the sessions, its updates are done, all is done, the pool is at rest.
 ISSUED, UPDATED, DONE, SETTLED = "issued", "updated", "done", "settled"
-
-
-class _NotReachedInTimeError(errors.UnavailableError, errors.DeadlineExceededError):
-    """Either name is a fair one to catch it by."""
 
 
 class Observer(Protocol):
@@ -62,6 +55,9 @@ class PoolState(Protocol):
     def barrier(self, level: str) -> Future:
         """Done once its work so far has come that far. The answer is a failure to raise, or None."""
 
+    def farewell(self, sessions: Sequence[Session]) -> Future:
+        """Done once it has moved its blocks off these, which are departing, or has found that it cannot."""
+
     def cancel(self, stamp: int) -> None: ...
     def amend(self, seen: errors.Failure | None, containers: Sequence[str]) -> None: ...
     def notice(self, session: Session, notice: Sequence[Any]) -> None: ...
@@ -72,8 +68,8 @@ class PoolState(Protocol):
 class ContextState:
     """The inside of a context.
 
-    `links`, `topology` and `peers` are replaced whole, under `_lock`, and read without it. `_changing` admits one
-    change of membership at a time; links never take it.
+    `dialled`, `links`, `departing`, `topology` and `peers` are replaced whole, under `_lock`, and read without it.
+    `changing` admits one change of membership at a time; links never take it.
     """
 
     def __init__(
@@ -82,7 +78,10 @@ class ContextState:
         self.dialer, self.lease, self.client, self.owner = dialer, lease, client, owner
         self.policy, self.default_device = policy, default
         self.counters = Counters()
-        self.links: dict[str, Link] = {}
+        self.dialled: dict[str, Link] = {}  # Every task of the cluster.
+        self.links: dict[str, Link] = {}  # Those that have ever answered.
+        self.departing: Sequence[Link] = ()  # Those that have left the cluster, and are handing over what they hold.
+        self.changes = Signal()
         self.topology, self.peers = Topology(client, [], {}), PeerList()
         self.pools: dict[object, PoolState] = {}  # By their arguments. It is replaced whole.
         self.teams = itertools.count()  # Numbers each set of sessions that a pool has had.
@@ -96,11 +95,11 @@ class ContextState:
         self._filters: dict[str, tuple[Device, ...]] = {}
         self._departed: deque[Peer] = deque(maxlen=64)
         self._ended_teams: deque[int] = deque(maxlen=256)
-        self._lock, self._changing = threading.Lock(), threading.Lock()
+        self._lock, self.changing = threading.Lock(), threading.Lock()
 
     @property
     def sessions(self) -> list[Session]:
-        return [link.session for link in self.links.values()]
+        return [link.session for link in (*self.links.values(), *self.departing)]
 
     def check_open(self) -> None:
         if self.closed:
@@ -110,6 +109,8 @@ class ContextState:
         """None for the client's own task."""
         self.check_open()
         name, links = task_name(*parse_task(task)), self.links
+        if name not in links and (awaited := self.dialled.get(name)) is not None:
+            return awaited
         if name not in links and name != self.client.task:
             raise errors.InvalidArgumentError(f"unknown task {name}. The cluster has {', '.join(links) or 'no tasks'}")
         return links.get(name)
@@ -137,10 +138,13 @@ class ContextState:
 
     def publish(self) -> None:
         with self._lock:
+            self.links = {task: link for task, link in self.dialled.items() if link.session.places}
             links = [(link, link.session) for link in self.links.values()]
             filters = {session.task: tuple(map(Device, session.identity.device_filters)) for _, session in links}
             places = [place for _, session in links for place in session.places]
-            self.topology = Topology(self.client, places, filters | self._filters)
+            awaited = [Device(task) for task in self.dialled if task not in self.links]
+            self.topology = Topology(self.client, places, filters | self._filters, awaited)
+            links += [(link, link.session) for link in self.departing]
             peers = [*self._departed, *(_peer(session, link.down) for link, session in links)]
             self.peers = PeerList(peers=peers, ended_teams=self._ended_teams)
         for _, session in links:
@@ -148,7 +152,25 @@ class ContextState:
                 session.wake()
         self.stir_pools()
 
+    def change(self, links: dict[str, Link], leaving: Sequence[Link], filters: dict[str, tuple[Device, ...]]) -> None:
+        with self._lock:
+            # In this order, so that a pool's thread never finds a member in neither place.
+            self.departing = leaving
+            self.dialled, self._filters = links, filters
+        self.publish()
+
+    def forget(self, links: Sequence[Link]) -> None:
+        """These were departing, and have been closed."""
+        if links:
+            with self._lock:
+                self.departing = [link for link in self.departing if link not in links]
+                for link in links:
+                    self._note_departure(link.session)
+            self.publish()
+            _join(links)
+
     def stir_pools(self) -> None:
+        self.changes.notify()
         for pool in self.pools.values():
             pool.stir()
 
@@ -183,18 +205,9 @@ class ContextState:
             self.in_doubt.append(session)
         self._departed.append(_peer(session, True))
 
-    def update(self, description: Description, timeout: float) -> None:
-        """All or nothing. It needs an answer only from the tasks that it adds or moves."""
-        given_up = threading.Event()
-        try:
-            uninterrupted(lambda: self._update(description, time.monotonic() + timeout, given_up))
-        except BaseException:
-            given_up.set()
-            raise
-
     def catch_up(self, task: str) -> None:
         """Gives the work that is queued on a task a moment to finish."""
-        link, deadline = self.links.get(task), time.monotonic() + _DRAIN
+        link, deadline = self.links.get(task), time.monotonic() + DRAIN_SECONDS
         with contextlib.suppress(errors.DeadlineExceededError):
             self.await_pools(DONE, deadline)
             if link is not None and link.session.up and link.session.has_work:
@@ -219,13 +232,14 @@ class ContextState:
 
     def close(self, reason: str) -> None:
         self.closed = reason
+        self.changes.notify()
 
         def close() -> None:
-            with self._changing:
+            with self.changing:
                 self.stir_pools()
                 for pool in self.pools.values():
                     pool.join()
-                _dismiss(self.links.values(), closed=reason)
+                dismiss(self.dialled.values(), closed=reason)
             signatures.forget()
 
         uninterrupted(close)
@@ -235,63 +249,6 @@ class ContextState:
         self.closed = reason
         for session in self.sessions:
             session.closed, session.up, session.room = reason, False, 0
-
-    def _update(self, description: Description, deadline: float, given_up: threading.Event) -> None:
-        wanted = {task: address for task, address in description.tasks.items() if task != self.client.task}
-        with self._changing:
-            self.check_open()
-            kept = {task: link for task, link in self.links.items() if wanted.get(task) == link.address}
-            added = {task: Link(self, task, address) for task, address in wanted.items() if task not in kept}
-            try:
-                self._reach(list(added.values()), deadline, lambda: given_up.is_set() or bool(self.closed))
-            except BaseException:
-                _dismiss(added.values(), gone="was never added")
-                raise
-            leaving = [link for task, link in self.links.items() if task not in kept]
-            self._drain([link.session for link in leaving])
-            # They stay in the list until it says why they have gone, so that a copy that waits for one can name it.
-            for link in leaving:
-                moved = f"has been replaced by the worker at {wanted.get(link.task)}"
-                link.close(gone=moved if link.task in wanted else "has been removed from the cluster")
-            with self._lock:
-                self.links = {task: kept.get(task) or added[task] for task in wanted}
-                self._filters = description.filters
-                for link in leaving:
-                    self._note_departure(link.session)
-            self.publish()
-            _join(leaving)
-
-    def _reach(self, links: list[Link], deadline: float, given_up: Callable[[], bool]) -> None:
-        for link in links:
-            link.thread.start()
-
-        def waiting() -> list[Link]:
-            return [link for link in links if not link.session.up]
-
-        def refusals() -> list[errors.Error]:
-            return [link.problem for link in waiting() if not isinstance(link.problem, errors.UnavailableError)]
-
-        signals, notice = [link.changes for link in links], time.monotonic() + 1
-        while not wait_on(signals, lambda: not waiting() or refusals() or given_up(), min(notice, deadline)):
-            if time.monotonic() >= deadline and (late := waiting()):
-                problems = "; ".join(str(link.problem) for link in late)
-                raise _NotReachedInTimeError(f"{problems}. Check that it runs and listens there", task=late[0].task)
-            _log.warning("waiting for %s", ", ".join(f"{link.task} ({link.address})" for link in waiting()))
-            notice += 10
-        if refused := refusals():
-            raise refused[0]
-        self.check_open()
-        if given_up():
-            raise errors.CancelledError("the update was interrupted")
-
-    def _drain(self, leaving: list[Session]) -> None:
-        involved = {other for session in leaving if session.up for other in (session, *session.receivers)}
-        busy = [session for session in involved if session.up and (session.has_work or session.failed_updates)]
-        barriers = self.ask_all(busy, "sync")
-        futures = list(barriers.values())
-        wait_on(futures, lambda: all(future.done for future in futures), time.monotonic() + _DRAIN)
-        answers = [barrier.answer for session, barrier in barriers.items() if session in leaving and barrier.done]
-        self.unseen += [answer for answer in answers if answer is not None and answer is not LOST]
 
 
 def _peer(session: Session, down: bool) -> Peer:
@@ -310,7 +267,7 @@ def _peer(session: Session, down: bool) -> Peer:
     )
 
 
-def _dismiss(links: Iterable[Link], *, gone: str = "", closed: str = "") -> None:
+def dismiss(links: Iterable[Link], *, gone: str = "", closed: str = "") -> None:
     for link in links:
         link.close(gone=gone, closed=closed)
     _join(links)

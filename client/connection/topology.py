@@ -9,12 +9,19 @@ from farhand.client.values.client_place import CLIENT, ClientPlace
 from farhand.client.values.place import Place
 from farhand.cluster.specs.device import POOL, Device, matches
 from farhand.ops.devices import ACCELERATORS
-from farhand.protos.errors import InvalidArgumentError
+from farhand.protos.errors import InvalidArgumentError, UnavailableError
 
 
 class Topology:
-    def __init__(self, client: Place, remote: Iterable[Place], filters: Mapping[str, tuple[Device, ...]]) -> None:
-        self._client, self._remote, self._filters = client, list(remote), filters
+    def __init__(
+        self,
+        client: Place,
+        remote: Iterable[Place],
+        filters: Mapping[str, tuple[Device, ...]],
+        awaited: Iterable[Device] = (),
+    ) -> None:
+        """`awaited` are the cluster's tasks that have not answered yet."""
+        self._client, self._remote, self._filters, self._awaited = client, list(remote), filters, list(awaited)
         self.has_filters = any(filters.values())
         self._matching: dict[Device, list[Place]] = {}
 
@@ -32,6 +39,9 @@ class Topology:
         if (found := self._matching.get(pattern)) is None:
             # Tensors from before a ServerDef renamed the client still give its old name.
             found = self.matching(pattern) or ALONE.matching(pattern)
+            task = Device(str(pattern).partition("/device:")[0]) if self._awaited and pattern.job else None
+            if not found and task is not None and (late := [str(x) for x in self._awaited if matches(task, x)]):
+                raise UnavailableError(f"{late[0]} has not answered yet. Wait for it, or raise min_tasks", task=late[0])
             if not found:
                 known = ", ".join(place.name for place in self.places)
                 hint = "" if self._remote else ". Open a context with fh.connect to reach a cluster"
@@ -44,7 +54,7 @@ class Topology:
             return True
         try:
             return bool(self.find(device))
-        except InvalidArgumentError:
+        except (InvalidArgumentError, UnavailableError):
             return False
 
     def check_filters(self, source: Place, target: Place) -> None:

@@ -35,7 +35,7 @@ _MAX_TRIES = 3
 
 
 class Driver:
-    """Its thread owns the machine and every private field, except that any thread may end a read.
+    """Its thread owns the machine and every private field, except that any thread may end a read or add a farewell.
 
     `entries` has a `Step`, a `Read`, a `Barrier`, an `Amendment`, a handle to free, or None to wake the thread.
     """
@@ -54,6 +54,7 @@ class Driver:
         self._reads: dict[Read, None] = {}
         self._barriers: list[Barrier] = []
         self._looks: list[Future] = []
+        self._farewells: dict[Future, list[int]] = {}  # Each with the serials of the tasks that leave.
         self._is_behind = False  # Whether the last turn left entries.
         self._asked: Crew | None = None  # The team that has been asked all the reads.
         self.thread = threading.Thread(target=self._run, name=f"farhand-pool {device}", daemon=True)
@@ -82,6 +83,13 @@ class Driver:
         self.post(lambda future: self._looks.append(future), future := Future(""))
         future.wait(lambda: future.done or self.end or self._context.closed)
 
+    def farewell(self, serials: list[int]) -> Future:
+        self._farewells[future := Future("")] = serials
+        self.stir()
+        if self.end is not None:
+            future.set(None)
+        return future
+
     def submit(self, wait: Read | Barrier) -> None:
         self.entries.put(wait)
         if self.end is not None:
@@ -105,6 +113,8 @@ class Driver:
         self._refuse_all(self.end)
         self._backlog.clear()
         self._news.clear()
+        for future in self._farewells.copy():
+            future.set(None)
         for step in self._machine.log.steps.values():
             step.work = step.weight = step.files = None
         self.changes.notify()
@@ -113,6 +123,7 @@ class Driver:
         machine = self._machine
         while not self._bell.empty():
             self._bell.get()
+        farewells = self._farewells.copy()  # Before it observes, so that it knows these tasks to be leaving.
         self.tasks.observe()
         machine.advance()
         while self._news:
@@ -130,6 +141,9 @@ class Driver:
             self._refuse_all(self.stall)
         elif self._barriers:
             self._barriers = [barrier for barrier in self._barriers if not self._pass(barrier)]
+        for future, serials in farewells.items():
+            if machine.is_stalled or machine.has_seen_off(serials):
+                future.set(self._farewells.pop(future))
         while self._looks:
             self._looks.pop().set(None)
         self.changes.notify()

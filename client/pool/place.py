@@ -226,6 +226,9 @@ class PoolPlace(Place):
             self.driver.submit(barrier)
             self._await(barrier)
 
+    def farewell(self, sessions: Sequence[Session]) -> Future:
+        return self.driver.farewell([session.serial for session in sessions])
+
     def cancel(self, stamp: int) -> None:
         self.driver.tasks.cancelled_before = max(self.driver.tasks.cancelled_before, stamp)
 

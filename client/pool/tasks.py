@@ -39,6 +39,7 @@ _CANCELLED = Failure("CancelledError", "the work was cancelled before it started
 
 def matching(context: ContextState, pattern: Device) -> list[TaskPlace]:
     places = context.topology.places
+    places += [place for link in context.departing for place in link.session.places if place not in places]
     return [x for x in places if isinstance(x, TaskPlace) and x.kind == CPU and matches(pattern, x.device)]
 
 
@@ -250,6 +251,9 @@ class Tasks:
     def cannot_grow(self) -> None:
         _log.warning("the pool %s leaves tasks out for now, since there is no room to move its blocks", self._device)
 
+    def cannot_shrink(self) -> None:
+        _log.warning("the pool %s has no room on its other tasks for the blocks of those that leave", self._device)
+
     @property
     def _crew(self) -> Crew:
         assert self.crew is not None
@@ -270,6 +274,8 @@ class Tasks:
         rift = next((pair for pair in roster.rifts if serial in pair), None)
         if session.gone or session.link.is_refused:
             what = session.gone or "has died"
+        elif serial in roster.released:
+            what = "left with no room to hand its blocks over"
         elif rift is not None and session.up:
             what = f"is cut off from {self._places[rift[rift[0] == serial]].task}"
         else:
@@ -322,4 +328,5 @@ def _task(session: Session) -> Task:
     """One whose stream has only just broken still counts as up."""
     link = session.link
     status = Status.DEAD if session.ended or link.is_refused else Status.SILENT if link.down else Status.UP
-    return Task(status, split_address(link.address)[0], None if session.budget is None else session.budget.limit)
+    limit = None if session.budget is None else session.budget.limit
+    return Task(status, split_address(link.address)[0], limit, session.is_draining or link in session.context.departing)

@@ -147,6 +147,18 @@ class WorkerProcess:
         self._popen.wait()
         self.control.close()
 
+    def preempt(self, notice: float) -> None:
+        self.require_alive("preempted")
+        self.tell("drain", notice)
+        self._popen.terminate()
+        deadline = time.monotonic() + notice
+
+        def kill_later() -> None:
+            if not poll(self.exit_status, deadline - time.monotonic()):
+                self._popen.kill()
+
+        threading.Thread(target=kill_later, name="farhand-preempt", daemon=True).start()
+
     def pause(self) -> None:
         self.require_alive("paused")
         self._popen.send_signal(signal.SIGSTOP)

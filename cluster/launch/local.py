@@ -123,7 +123,7 @@ class LocalCluster:
         return task
 
     def remove(self, task: str | Device) -> None:
-        """Takes the task out of the cluster and stops its process."""
+        """Takes the task out of the cluster, lets pools move its blocks, and stops its process."""
         with self._changing():
             old = self._worker(task)
             self._workers = {name: worker for name, worker in self._workers.items() if worker is not old}
@@ -150,6 +150,19 @@ class LocalCluster:
             worker = self._worker(task)
             worker.kill()
             self._announce("kill", worker.task)
+
+    def preempt(self, task: str | Device, *, notice: float) -> None:
+        """Sends SIGTERM now and SIGKILL after `notice` seconds, as a cloud or a scheduler would. It does not wait.
+
+        The worker drains for that long, so pools move its blocks to other tasks. The task stays in the cluster.
+        """
+        if isinstance(notice, bool) or not isinstance(notice, numbers.Real) or not 0 <= float(notice) <= 1e6:
+            raise InvalidArgumentError(f"notice must be a number of seconds from 0 to a million, not {notice!r}.")
+        with self._changing():
+            worker = self._worker(task)
+            worker.preempt(float(notice))
+            if worker.state != "paused":
+                self._announce("preempt", worker.task)
 
     def pause(self, task: str | Device) -> None:
         """Freezes the task's process with SIGSTOP."""

@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 
 import farhand as fh
+from farhand.cluster.launch.local import ended_tasks
 from farhand.errors import StaleHandleError, TaskLostError, UnavailableError
 
 from pool_chaos.program import Program
@@ -19,6 +20,7 @@ from support import CLIENT, wait_until
 
 WORKERS, FAILURE_TIMEOUT, PATIENCE = 3, 2, 120
 BEYOND = ("client cut off from all", "two frozen", "two killed")
+CHANGES = ("joined, and another removed", "replaced", "preempted")
 
 
 class Run:
@@ -104,6 +106,22 @@ class Run:
         )
         self.excused = ()
 
+    def change(self, kind, draw):
+        """A preemption's notice may well be too short, which makes it one loss."""
+        cluster, task = self.cluster, draw.choice(self.tasks)
+        if kind == "preempted":
+            cluster.preempt(task, notice=draw.choice([0.01, 0.1, 1]) * draw.random())
+            wait_until(lambda: task in ended_tasks(cluster))
+            cluster.restart(task)
+        elif kind == "replaced":
+            cluster.replace(task)
+        else:
+            self.tasks.append(cluster.add("worker"))
+            time.sleep(draw.uniform(0, 0.3))
+            cluster.remove(task)
+            self.tasks.remove(task)
+        self.settle()
+
     def settle(self):
         for pool in self.pools():
             wait_until(lambda pool=pool: pool.settle(PATIENCE) or len(pool.tasks) == WORKERS, timeout=PATIENCE)
@@ -126,6 +144,9 @@ class Run:
                 self.go_beyond(kind := draw.choice(BEYOND), draw)
                 self.counts[kind] += 1
                 landed += 1
+            for kind in draw.sample(CHANGES, 2):
+                self.change(kind, draw)
+                self.counts[kind] += 1
         self.counts["faults"] = landed
 
     def watched(self, work):

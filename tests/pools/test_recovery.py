@@ -76,7 +76,7 @@ def test_a_task_that_restarts_or_is_added_gets_its_share(cluster, cluster_ctx):
         assert all(cluster_ctx.stats(task).live_bytes == pytest.approx(x.nbytes / len(tasks), 0.1) for task in tasks)
         assert second_copies(cluster_ctx, tasks) == x.nbytes
         np.testing.assert_array_equal(x.numpy(), LARGE * 2)
-    assert pool.stats().recoveries == 2
+    assert pool.stats().recoveries == 1
 
 
 def test_a_frozen_task_is_left_behind_and_joins_again_with_nothing_of_its_past(three, ctx, pool):

@@ -4,7 +4,7 @@ import pytest
 
 from farhand.client.pool.recovery import rebuild
 from farhand.client.pool.recovery.machine import Machine
-from farhand.client.pool.recovery.roster import holders
+from farhand.client.pool.recovery.roster import Roster, holders
 
 from schedules.run import World
 
@@ -18,6 +18,19 @@ def play(seeds):
 
 def test_every_order_of_events_gives_the_right_values(effort):
     assert play(range(500 * effort)) > 500
+
+
+def test_tasks_that_give_notice_cost_nothing_in_any_order_of_events(effort):
+    worlds = [World(seed, notices=True) for seed in range(300 * effort)]
+    for world in worlds:
+        world.play()
+    assert sum(world.departures for world in worlds if world.is_gentle and not world.tolerate) > 10
+
+
+def test_a_handover_that_copies_nothing_is_caught(monkeypatch):
+    monkeypatch.setattr(Roster, "heirs", lambda self, members: [[] for _ in members])
+    with pytest.raises(AssertionError):
+        test_tasks_that_give_notice_cost_nothing_in_any_order_of_events(1)
 
 
 @pytest.mark.parametrize("seed", [13059, 29306, 30970, 39309])

@@ -12,7 +12,7 @@ args = parser.parse_args()
 
 failed = recoveries = 0
 for seed in range(args.seed, args.seed + args.count):
-    world = World(seed)
+    world = World(seed, notices=seed % 2 == 1)
     try:
         world.play()
     except Exception as error:

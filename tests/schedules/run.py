@@ -27,7 +27,7 @@ class Poll:
 class World:
     """It is the machine's `Orders`, and plays the pool's thread and the user."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, notices=False):
         self.random = draw = random.Random(seed)
         self.tolerate = draw.choice([1, 1, 1, 2, 2, 0])
         self.is_reckless = not self.tolerate or draw.random() < 0.25  # Whether faults may exceed `tolerate`.
@@ -41,6 +41,10 @@ class World:
         self.reading, self.outcomes = None, {}
         self.lines, self.faults, self.exposure = draw.randint(5, 25), draw.randint(1, 5), 0
         self.injections, self.recoveries = 2 * (draw.random() < 0.4), 0
+        self.leaving, self.told, self.notices, self.departures = set(), set(), notices and draw.randint(1, 5), 0
+        self.is_gentle = notices and draw.random() < 0.4  # Tasks only come and go, so nothing may be lost or replayed.
+        if self.is_gentle:
+            self.is_reckless, self.faults = False, 0
         for _ in range(draw.randint(self.tolerate + 1, 4)):
             self.start_task()
 
@@ -58,6 +62,8 @@ class World:
             elif chance < 0.93:
                 if self.take_turn() and not self.busy():
                     return self.check_the_end()
+            elif self.notices and chance < 0.94:
+                self.give_notice()
             elif chance < 0.96:
                 self.disturb()
             else:
@@ -103,21 +109,39 @@ class World:
             for each in up if fault == "cut off" else [task]:
                 each.status = Status.DEAD if fault == "kill" else Status.SILENT
 
+    def give_notice(self):
+        self.notices -= 1
+        self.leaving |= set(self.random.sample(sorted(self.tasks), 1))
+        if self.random.random() < 0.5:
+            self.start_task()
+
+    def see_off(self):
+        """A task that has given notice stays until the pool has no more use for it."""
+        for serial in sorted(self.told):
+            is_free = self.machine.has_seen_off([serial]) and serial not in self.machine.members
+            if is_free and self.tasks[serial].status is Status.UP:
+                self.tasks[serial].status = Status.DEAD
+                self.departures += 1
+
     def mend(self):
         silent = [x for x in self.tasks.values() if x.status is Status.SILENT]
         if silent:
             self.random.choice(silent).status = Status.UP
         elif self.rifts and self.random.random() < 0.2:
             self.rifts.pop()
-        elif sum(x.status is Status.UP for x in self.tasks.values()) < self.random.choice([1, 1, 1, 3]):
+        elif sum(x.status is Status.UP and n not in self.leaving for n, x in self.tasks.items()) < self.random.choice(
+            [1, 1, 1, 3]
+        ):
             self.start_task()
 
     def take_turn(self):
         """What the pool's thread does. Returns whether all is over."""
         machine, statuses = self.machine, {serial: task.status for serial, task in self.tasks.items()}
-        if statuses != self.seen:
-            self.seen = statuses
-            machine.observe({serial: roster.Task(status, str(serial % 3)) for serial, status in statuses.items()})
+        if statuses != self.seen or self.told != self.leaving:
+            self.seen, self.told = statuses, set(self.leaving)
+            machine.observe(
+                {n: roster.Task(status, str(n % 3), None, n in self.told) for n, status in statuses.items()}
+            )
             for poll in [
                 x for x in self.polls if x.team is None and any(statuses[m] is not Status.UP for m in x.members)
             ]:
@@ -134,6 +158,7 @@ class World:
             machine.snapshot_if_due()
         if machine.is_open and not (self.lines or self.versions):
             machine.mark()
+        self.see_off()
         is_calm = machine.is_settled and machine.window.is_empty and not self.rifts
         return is_calm and not (self.lines or self.versions) and Status.SILENT not in statuses.values()
 
@@ -232,6 +257,8 @@ class World:
         self.send("ask", poll, *question, members=poll.members)
 
     def form(self, members):
+        if self.machine.roster.released and len(members) <= self.tolerate:  # Too few have stayed to be protected.
+            self.exposure += self.tolerate
         self.team, self.is_over = Team(members), False
         self.send("join", self.team)
 
@@ -274,7 +301,11 @@ class World:
         return STALE
 
     def changed(self, change):
+        assert not (self.is_gentle and change.is_recovery), "a task that gave notice cost a recovery"
         self.recoveries += change.is_recovery
 
     def lacks_room(self):
+        assert self.is_reckless
+
+    def cannot_shrink(self):
         assert self.is_reckless

@@ -26,6 +26,7 @@ class Control:
         self._connection.setblocking(True)
         self._unread = b""
         self._armed: dict[int, Armed] = {}
+        self.notice: float | None = None  # How long the next termination signal leaves it. Any thread may read this.
 
     async def start(self) -> None:
         asyncio.get_running_loop().add_reader(self._connection, self._read)
@@ -42,6 +43,8 @@ class Control:
                 self._arm(number, *arguments)
             elif verb == "disarm":
                 self._faults.disarm(self._armed[arguments[0]])
+            elif verb == "drain":
+                [self.notice] = arguments
             else:
                 PARTITIONS.silence(None, arguments)
             self._say(number, "obeyed")

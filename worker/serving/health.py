@@ -45,7 +45,7 @@ class Health:
 
     async def drain(self, seconds: float) -> None:
         """Stops taking contexts, tells the watchers, and waits up to `seconds` for the open contexts to close."""
-        self._service.draining = True
+        self._service.begin_drain(is_announced=seconds > 0)
         for watcher in self._untold:
             watcher.set()
         began = time.monotonic()

@@ -286,10 +286,11 @@ class Server:
         return _Serving(server, service, health, exporter)
 
 
-def take_injections(server: Server, descriptor: int) -> None:
+def take_injections(server: Server, descriptor: int) -> Control:
     """Has a server that has started obey the control socket that its process was given."""
     assert server._serving is not None
-    LOOP.run(Control(descriptor, server._serving.service.faults).start())
+    LOOP.run((control := Control(descriptor, server._serving.service.faults)).start())
+    return control
 
 
 class _Gate(grpc.GenericRpcHandler):

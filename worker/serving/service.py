@@ -78,6 +78,12 @@ class Service:
     def in_use(self) -> bool:
         return bool(self._sessions)
 
+    def begin_drain(self, *, is_announced: bool) -> None:
+        """Pools that hear of it move their blocks to other tasks."""
+        self.draining = True
+        for session in self._sessions.values() if is_announced else ():
+            session.announce_drain()
+
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Hello": grpc.unary_unary_rpc_method_handler(guarded(self._hello)),

@@ -81,7 +81,7 @@ class Session:
         self._trims = TrimTimer(self.runner.trim)
         self._pulse = Pulse(self._beat)
         self._activity: Activity | None = None  # For the next report.
-        self._was_busy = False
+        self._was_busy = self._is_draining = False
         self._replying = False  # Whether the reader is about to write the report itself.
         self._loop = asyncio.get_running_loop()
         self._commands = Incoming()
@@ -158,6 +158,11 @@ class Session:
         self.writer = Writer(context, self._next_report)
         return self.writer
 
+    def announce_drain(self) -> None:
+        self._is_draining = True
+        if self.writer is not None:
+            self.writer.wake(last=False)
+
     def _next_report(self) -> tuple[bytes, bool]:
         """A frame, and whether it brings the client up to date."""
         progress, taken = self._progress, self._answers.take()
@@ -167,6 +172,8 @@ class Session:
             progress.moving[:], progress.late[:] = arrivals.moving()
         arrivals.uploads.acknowledge(progress)
         progress.failed_copies, progress.sheddings = self.runner.pulls.failed_copies, self.runner.sheddings
+        if self._is_draining:
+            progress.draining = True
         if taken is None and self._activity is not None:
             report, self._activity = Report(activity=self._activity), None
             report.MergeFrom(progress)

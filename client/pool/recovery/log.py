@@ -88,6 +88,7 @@ class Keep:
     pending: list[Fact] = field(default_factory=list)
     users: int = 0
     is_whole: bool = True  # Whether it has, or is about to have, all its second copies.
+    is_agreed: bool = False  # Whether each member is known to have heard of the others' failures.
 
 
 class Log:

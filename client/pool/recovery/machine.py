@@ -7,6 +7,8 @@ a time. Every change of team goes the same way:
 2. The next team's members say what is on their shelves. If a value needs a task that is only silent, the pool *stalls*.
 3. The new team restores from the shelves, makes second copies of that, and replays the steps for the rest.
 
+Before a member leaves, it gives a copy of its rows to one that stays. That *handover* is shelved like a salvage.
+
 A loss at any point begins again at 1. Nothing leaves a shelf before what replaces it has been confirmed.
 """
 
@@ -14,7 +16,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farhand.client.pool.recovery import rebuild
@@ -58,12 +60,15 @@ class Machine:
         self._held: dict[int, Fact] = {}  # What the team's handles stand for, once it has run what it was sent.
         self._todo: deque[Action] = deque()
         self._last_replay_mark = self._awaited_mark = self._snapshot_mark = self._join_mark = 0
-        self._is_broken = self._has_retried = False
+        self._is_broken = self._has_retried = self._has_leavers = False
         self._attempt = 0
         self._tried: object = None
         self._outlived_floor = 0
         self._room = 0
         self._join_below = math.inf  # The live bytes at which there may be room for a new layout.
+        self._handover: list[Keep] | None = None  # While one is under way, for `_leavers`.
+        self._leavers: Sequence[int] = ()
+        self._too_small: tuple[set[int], float] = set(), 0  # These tasks had no room for about so many live bytes.
 
     @property
     def is_open(self) -> bool:
@@ -76,11 +81,11 @@ class Machine:
 
     @property
     def takes_work(self) -> bool:
-        return self._change is None and not self.is_stalled and self.window.has_room and not self._wants_others()
+        return self._change is None and not self.is_stalled and self.window.has_room and not self._wants_change()
 
     @property
     def is_settled(self) -> bool:
-        return self.is_open and not self._wants_others() and not self.window.has_keeps
+        return self.is_open and not self._wants_change() and not self.window.has_keeps
 
     @property
     def has_work(self) -> bool:
@@ -92,7 +97,11 @@ class Machine:
             return not self.tolerate
         if (change := self._change) is not None:  # Through a join, the old second copies stay until there are new ones.
             return change.was_protected and not change.is_recovery and len(self.roster.chosen) > self.tolerate
-        return len(self.members) > self.tolerate and not self.log.degraded
+        return len(self.members) > self.tolerate and self.log.degraded.issubset(self._handover or ())
+
+    def has_seen_off(self, serials: Iterable[int]) -> bool:
+        """Whether it has done all that it can to do without these tasks, which are leaving."""
+        return self.is_open and not (self._wants_change() and any(serial in self.members for serial in serials))
 
     def add(self, step: Step) -> None:
         self.snapshot_if_due()
@@ -127,6 +136,8 @@ class Machine:
                 self.snapshot()
 
     def snapshot(self) -> None:
+        if self._handover is not None:  # It would take the handover's place on the shelves.
+            return
         facts = self.log.to_snapshot()
         self.snapshots += bool(facts)
         self._keep(facts)
@@ -135,12 +146,12 @@ class Machine:
     def secure(self, target: str) -> bool:
         """Works towards a log that never reads this file again, and returns whether it is there."""
         facts = self.log.depending_on(target)
-        if facts and not self.window.has_keeps:
+        if facts and not self.window.has_keeps and self._handover is None:
             self._keep(facts)
         return not facts
 
     def observe(self, tasks: Mapping[int, Task]) -> None:
-        self.roster.tasks = tasks
+        self.roster.tasks, self._has_leavers = tasks, any(task.is_leaving for task in tasks.values())
         self.roster.choose()
 
     def hear_break(self, member: int, missed: int) -> None:
@@ -206,7 +217,11 @@ class Machine:
         fits = limit == math.inf or plan.peak(len(chosen)) <= limit
         absent = {serial for keep in log.keeps.values() for serial in keep.members} - set(chosen)
         is_short = not fits or any(fact.handle not in plan.bound for fact in plan.lost)
-        if is_short and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
+        is_loss = not absent <= self.roster.released or (self._change is not None and self._change.is_recovery)
+        if is_short and self.roster.recall(absent):
+            if not is_loss:
+                self._give_up_handover(chosen)
+        elif is_short and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
             self.is_stalled = True
         else:
             self._begin_replay(plan, fits or not absent)
@@ -228,6 +243,14 @@ class Machine:
     def _wants_others(self) -> bool:
         return self.roster.chosen != self.members and self.log.live_bytes < self._join_below
 
+    def _wants_fewer(self) -> bool:
+        staying = set(self.members).difference(leavers := self.roster.leavers(self.members))
+        tried, nbytes = self._too_small
+        return bool(leavers and staying) and not (staying <= tried and self.log.live_bytes >= nbytes)
+
+    def _wants_change(self) -> bool:
+        return self._handover is not None or self._wants_others() or (self._has_leavers and self._wants_fewer())
+
     def _check_team(self) -> None:
         statuses = [self.roster.status(serial) for serial in self.members]
         if self._is_broken or any(status is not Status.UP for status in statuses):
@@ -237,11 +260,20 @@ class Machine:
                 self._dissolve(is_loss=True)
             return
         self.is_stalled = False
-        if self._change is None and self._wants_others():
+        if self._change is None and self._has_leavers:
+            self.roster.release(set(self.roster.leavers(self.roster.tasks)).difference(self.members))
+        if self._change is None and self._wants_change():
             if not self._join_mark:
                 self._join_mark = self.mark(anyway=True)
             elif not self.window.is_empty:
                 self.mark()
+            elif self._handover is not None:
+                for keep in self._handover:
+                    keep.is_agreed = True
+                self.roster.release(self._leavers)
+                self._dissolve(is_loss=False)
+            elif self._wants_fewer() and not (self._wants_others() and self.log.live_bytes > self._room):
+                self._hand_over()
             elif self._has_room_for(self.roster.chosen):
                 self._dissolve(is_loss=False)
             else:
@@ -249,6 +281,19 @@ class Machine:
                 self._orders.cannot_grow()
         else:
             self._join_mark = 0
+
+    def _hand_over(self) -> None:
+        facts = [fact for fact in self.log.live.values() if not (fact.is_split and is_view_of_living(fact))]
+        self._handover, self._leavers = [], self.roster.leavers(self.members)
+        for start in range(0, len(facts), rebuild.GROUP_VALUES):
+            group = facts[start : start + rebuild.GROUP_VALUES]
+            self._handover.append(keep := self.log.keep(group, self.members, is_salvage=True))
+            self._orders.keep(keep.number, [fact.handle for fact in group], self.roster.heirs(self.members))
+        self.mark(anyway=True)
+
+    def _give_up_handover(self, staying: Sequence[int]) -> None:
+        self._too_small = set(staying), self.log.live_bytes * 0.75
+        self._orders.cannot_shrink()
 
     def _has_room_for(self, members: Sequence[int]) -> bool:
         """A task holds a value's old rows until it has the new ones, and a new task needs room for its share."""
@@ -261,6 +306,8 @@ class Machine:
         log, change = self.log, self._change or Change(was_protected=self.is_protected)
         missing = [serial for serial in self.members if serial not in self.roster.chosen]
         change.is_recovery |= is_loss
+        change.is_handover |= self._handover is not None
+        self._handover = None
         change.missing |= dict.fromkeys(missing)
         stretches = list(self.window.clear())
         steps = [step for stretch in stretches for step in stretch.steps]
@@ -293,6 +340,7 @@ class Machine:
         log, change = self.log, self._change
         assert change is not None
         self.members, self.is_stalled = self.roster.chosen, False
+        self.roster.released.difference_update(self.members)
         self._orders.form(self.members)
         self._todo += plan.actions
         for fact, keep in plan.sources.items():
@@ -307,6 +355,8 @@ class Machine:
             self._todo.append(step)
         change.lost += len(plan.lost)
         change.is_recovery |= bool(plan.lost)
+        if change.is_handover:  # It had no room, if anything but views has to be made again.
+            change.is_recovery |= any(isinstance(x, Step) and x.kind is not Kind.CHEAP for x in plan.actions)
         items = [(keep.number, fact.handle) for fact, keep in plan.sources.items() if keep is not None]
         self._orders.replay(items, change.is_recovery, fits)
         self._replay_some()

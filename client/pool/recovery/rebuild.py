@@ -57,7 +57,7 @@ def plan(log: Log, stocks: Sequence[Stock], group_bytes: int) -> Plan:
         for keep in sorted(fact.keeps, key=lambda keep: ((keep.number, fact.handle) not in failed, -keep.number)):
             holdings = [stock.get((keep.number, fact.handle)) for stock in stocks]
             # The survivors may hold a good value for an op that the user has seen fail on the task that is gone.
-            is_doubtful = fact.step in tainted and fact.step in runnable
+            is_doubtful = fact.step in tainted and fact.step in runnable and not keep.is_agreed
             if pools.suffices(holdings) and (not is_doubtful or pools.covers(filter(None, holdings))):
                 return keep
         return None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -20,6 +21,7 @@ class Task(NamedTuple):
     status: Status
     host: str = ""
     memory_limit: int | None = None
+    is_leaving: bool = False
 
 
 class Roster:
@@ -27,6 +29,7 @@ class Roster:
         self.tasks: Mapping[int, Task] = {}  # In the cluster's order.
         self.rifts: dict[tuple[int, int], None] = {}  # The first could not reach the second.
         self.veterans: Sequence[int] = ()  # The last team that got to work.
+        self.released: set[int] = set()  # Those that are leaving, and whose blocks others have.
         self.chosen: tuple[int, ...] = ()
 
     def status(self, serial: int) -> Status:
@@ -36,9 +39,32 @@ class Roster:
         """Those that are up, less the fewest that it takes to leave no rift. The first task stays first."""
         self.rifts = {pair: None for pair in self.rifts if Status.DEAD not in map(self.status, pair)}
         chosen = [serial for serial, task in self.tasks.items() if task.status is Status.UP]
+        self.released &= self.tasks.keys()
+        chosen = [serial for serial in chosen if serial not in self.released] or chosen
         while rifts := [pair for pair in self.rifts if pair[0] in chosen and pair[1] in chosen]:
             chosen.remove(_most_to_blame(rifts, self.veterans))
         self.chosen = tuple(sorted(chosen, key=lambda serial: serial not in self.veterans[:1]))
+
+    def leavers(self, serials: Iterable[int]) -> list[int]:
+        return [serial for serial in serials if serial in self.tasks and self.tasks[serial].is_leaving]
+
+    def release(self, serials: Iterable[int]) -> None:
+        if fresh := set(serials) - self.released:
+            self.released |= fresh
+            self.choose()
+
+    def recall(self, serials: Collection[int]) -> bool:
+        """Takes back those among these that were released and are still up. Returns whether there were any."""
+        found = {serial for serial in self.released if serial in serials and self.status(serial) is Status.UP}
+        self.released -= found
+        self.choose()
+        return bool(found)
+
+    def heirs(self, members: Sequence[int]) -> Sequence[Sequence[int]]:
+        """As `holders`, where only the members that leave give their rows, each to one that stays."""
+        leavers = self.leavers(members)
+        staying = itertools.cycle([rank for rank, serial in enumerate(members) if serial not in leavers])
+        return [[next(staying)] if serial in leavers else [] for serial in members]
 
     def memory_limit(self, members: Sequence[int]) -> float:
         """The lowest."""
