@@ -120,6 +120,7 @@ def rfftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "
     """The transform of a real signal along several axes, without the negative frequencies of the last."""
     x = xp.asarray(x)
     *others, last = _steps("rfftn", x, s, axes, real=True)
+    others = [(x.shape[axis] if n is None else n, axis) for n, axis in others]  # The last may be among them.
     return _each(ops.fft, _along(ops.rfft, x, *last, norm), others[::-1], norm)
 
 

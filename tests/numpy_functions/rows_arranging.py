@@ -41,7 +41,7 @@ POLYNOMIALS = [fixed([2.0]), fixed([1, -3, 2]), fixed([0, 0, 1.0, 0, 4, 0]), fix
 SAMPLES = fixed(np.linspace(-1, 2, 9))
 SQUARES = op_rows_linalg.SQUARES
 REGULAR = fixed(array(6, 6) + 12 * np.eye(6))
-PLANES = [*calls([array(3), *TYPED[1::3]]), *calls([CUBE], [None, (4, 3)], [(-2, -1), (2, 0)], [None, "ortho"])]
+PLANES = [*calls([array(3), *TYPED[1::3]]), *calls([CUBE], [None, (4, 3)], [(-2, -1), (2, 0), (2, 2)], [None, "ortho"])]
 
 EXACT = {
     "array": [*calls(SHAPED, ndmin=[0, 2]), *calls([TYPED[1], [1, 2]], [None, "float32"])],
@@ -127,6 +127,7 @@ INEXACT = {
     ],
     "unwrap": [
         *calls([*SHAPED, *TYPED[1:]]),
+        call(fixed([1, 0, 4], "uint8"), period=5),
         *calls([CUBE], [None, 1.0, 5.0], [0, 1], period=[2.0, 3]),
         *calls([fixed([0, 2, 4, 1, 3, 0, -2, 5]), fixed([0.0, 2, np.nan, 1])], period=[4, 5, 4.0]),
     ],
@@ -204,6 +205,12 @@ REFERENCES = {
         a, s=s, axes=axes, norm=norm
     ),
 }
-STRICTER = {"gradient": "edge_order must be", "pad": "must not be negative"}
+STRICTER = {
+    "compress": "out of bounds",
+    "indices": "negative dimension",
+    "insert": "cannot assign",
+    "gradient": "edge_order must be",
+    "pad": "must not be negative",
+}
 ROUNDED = set(INEXACT)
-LATE = ("index 3 is out of bounds for axis", "cannot include zero")
+LATE = ("index 3 is out of bounds for axis", "cannot include zero", "non-empty take from an empty")

@@ -157,6 +157,7 @@ def test_the_first_result_of_a_users_function_decides_the_dtype_of_every_block(p
     for options in ({}, {"otypes": "f"}, {"excluded": {"by"}}):
         found, wanted = fh.vectorize(halved, **options)(tensor, by=4), np.vectorize(halved, **options)(x, by=4)
         np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
+    assert fh.vectorize(abs)(tensor.astype("float32")).dtype == np.float32
 
 
 def test_any_run_of_lags_is_right_with_the_kernel_in_slices(monkeypatch):

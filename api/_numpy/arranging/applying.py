@@ -26,7 +26,8 @@ from farhand.protos.errors import UnimplementedError
 def _row_by_row(function: Callable[..., Any], columns: Sequence[Tensor], dtype: DTypeLike | None = None) -> Tensor:
     """`function` of each row of the tensors, which a worker runs.
 
-    As in NumPy the first result decides the dtype and the shape of all. So every block has to be told them.
+    As in NumPy the first result decides the dtype and the shape of all. So every block has to be told them. The
+    elements of vectors are NumPy's scalars for that first call, and Python's numbers afterwards.
     """
     shape: tuple[int, ...] = ()
     if dtype is None:
@@ -35,7 +36,7 @@ def _row_by_row(function: Callable[..., Any], columns: Sequence[Tensor], dtype: 
 
     def on_block(*blocks: Any) -> Any:
         results = np.zeros((len(blocks[0]), *shape), dtype)
-        for at, row in enumerate(zip(*blocks, strict=True)):
+        for at, row in enumerate(zip(*[x.tolist() if x.ndim == 1 else x for x in blocks], strict=True)):
             results[at] = function(*row)
         return results
 
@@ -100,7 +101,7 @@ def vectorize(
             return xp.zeros_like(grids[0], dtype=wanted)
 
         def on_element(*elements: Any) -> Any:
-            named = whole | {key: x.item() for key, x in zip(keys, elements, strict=True)}
+            named = whole | dict(zip(keys, elements, strict=True))
             result = pyfunc(*[named.pop(at) for at in range(count)], **named)
             if isinstance(result, tuple | list) or getattr(result, "ndim", 0):
                 raise ValueError(f"a vectorized function must give one number, not a {type(result).__name__}")

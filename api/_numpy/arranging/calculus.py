@@ -112,9 +112,10 @@ def unwrap(p: Operand, discont: float | None = None, axis: int = -1, *, period: 
     axis = one_axis(operator.index(axis), x.ndim)
     dtype = np.result_type(steps.dtype, period)
     half = period // 2 if dtype.kind in "iu" else period / 2
-    wrapped = (steps + half) % period - half
+    lowest = -half  # Unsigned integers refuse it, as they should, since their steps wrap.
+    wrapped = (steps - lowest) % period + lowest
     if 2 * half == period:  # A step of just half a period keeps its sign.
-        wrapped = xp.where((wrapped == -half) & (steps > 0), half, wrapped)
+        wrapped = xp.where((wrapped == lowest) & (steps > 0), half, wrapped)
     jumps = xp.where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
     rest = x[along(axis, 1, None)] + jumps.cumsum(axis)
     return xp.concat([part.astype(dtype, copy=False) for part in (x[along(axis, None, 1)], rest)], axis=axis)
