@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from farhand.ops.base import NOT_DIFFERENTIABLE, define
-from farhand.ops.extended import statistics_bins, statistics_quantiles, statistics_tables
+from farhand.ops.extended import statistics_bins, statistics_partitions, statistics_quantiles, statistics_tables
 
-__all__ = ["require", "statistics_bins", "statistics_quantiles", "statistics_tables"]
+__all__ = ["require", "statistics_bins", "statistics_partitions", "statistics_quantiles", "statistics_tables"]
 
 _ERRORS = {kind.__name__: kind for kind in (ValueError, TypeError, ZeroDivisionError)}
 

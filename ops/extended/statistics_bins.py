@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from farhand.ops import sharding
 from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result, define
-from farhand.ops.extended.statistics_tables import TILE, numpy_only
+from farhand.ops.extended.statistics_tables import TILE, bin_index, numpy_only
 from farhand.ops.rules import Input, on_arrays
 from farhand.ops.searching import INDEX
 from farhand.ops.sharding import Call, Plan
@@ -46,7 +46,13 @@ def _bin_edges_rule(low: Input, high: Input, *width: Input, count: int | None, d
 
 def _histogram(xp: Any, x: Any, edges: Any) -> Any:
     numpy_only(xp)
-    return np.histogram(x, edges)[0]
+    flat, widths = np.ravel(x), np.diff(edges.astype(float))
+    if not (len(widths) and widths.max() < 1.1 * widths.min()):
+        return np.histogram(flat, edges)[0]  # It sorts, which is only quicker if an element's bin can't be guessed.
+    counts = np.zeros(len(edges), INDEX)
+    for start in range(0, len(flat), TILE):
+        counts += np.bincount(bin_index.compute(np, flat[start : start + TILE], edges), minlength=len(edges))
+    return counts[:-1].copy()
 
 
 def length_for(least: Any, most: Any, length: int) -> int:

@@ -15,7 +15,7 @@ from farhand.ops.base import DType, Result, Shape, define
 from farhand.ops.extended.statistics_tables import TILE, numpy_only
 from farhand.ops.rules import Input, as_meta, one, shape_of
 from farhand.ops.searching import INDEX, stable_order
-from farhand.ops.sharding import Call, Plan, _blockwise
+from farhand.ops.sharding import Call, Labels, Plan, _blockwise
 
 MEDIAN = "median"  # A method of our own, since NumPy's median rounds and overflows unlike any of its quantiles.
 # The plotting positions of the methods that are continuous in q, as Hyndman and Fan number them from 4 to 9.
@@ -255,18 +255,22 @@ def _gradient(xp: Any, g: Any, y: Any, x: Any, q: Any, *weights: Any, axes: Shap
     return of_x, of_q if method in _CONTINUOUS else None, *[None] * len(weights)
 
 
-def _plan(call: Call) -> Plan:
-    x, q, *weights = map(shape_of, call.operands)
-    axes = call.attrs["axes"]
+def by_lines(call: Call, axes: Shape, inputs: list[Labels], output: Labels) -> Plan | None:
+    """The plan in which tasks take whole lines of the first operand, unless those are cut and too few to share out."""
     if call.is_whole and call.fresh() == (None,):
         return Plan("whole", (None,))
-    kept, of_q = [axis for axis in range(len(x)) if axis not in axes], [("q", axis) for axis in range(len(q))]
-    if kept and (call.axes[0] not in axes or math.prod([x[axis] for axis in kept]) >= call.options.blocks):
-        labels = list(range(len(x)))
-        found = _blockwise(call, [labels, of_q, *[labels] * len(weights)], [[*of_q, *kept]], kept)
-        if not found.gathers:
-            return found
-    return Plan("quantile", call.fresh())
+    kept = {axis: n for axis, n in enumerate(shape_of(call.operands[0])) if axis not in axes}
+    if not kept or (call.axes[0] in axes and math.prod(kept.values()) < call.options.blocks):
+        return None
+    found = _blockwise(call, inputs, [output], list(kept))
+    return None if found.gathers else found
+
+
+def _plan(call: Call) -> Plan:
+    (x, q, *weights), axes = map(shape_of, call.operands), call.attrs["axes"]
+    labels, of_q = list(range(len(x))), [("q", axis) for axis in range(len(q))]
+    output = [*of_q, *(axis for axis in labels if axis not in axes)]
+    return by_lines(call, axes, [labels, of_q, *[labels] * len(weights)], output) or Plan("quantile", call.fresh())
 
 
 sharding.PATTERNS["quantile"] = sharding.Pattern(

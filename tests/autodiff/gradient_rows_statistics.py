@@ -26,6 +26,7 @@ ROWS = {
         *rows(lambda w: fh.histogramdd(M.T, 2, weights=w)[0], ROW),
         *rows(lambda w: fh.histogram(M, _POINTS, density=True, weights=w * w)[0], M),
     ],
+    "partition": [*rows(lambda x: fh.partition(x, 1), M), *rows(lambda x: fh.partition(x, [1, -2], None), M)],
     "average": [(lambda x, w: fh.average(x, 1, w * w, True), (M, ROW))],
     "cov": [(lambda x, w: (fh.cov(x, aweights=w * w), fh.corrcoef(x)), (M, ROW))],
 }

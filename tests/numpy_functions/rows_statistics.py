@@ -75,16 +75,6 @@ def average(a, axis=None, weights=None, returned=False, **options):
     return np.average(a, axis, weights, returned, **options)
 
 
-def ordered(f):
-    """Ours is the partition that a stable sort gives, once NumPy has accepted the arguments."""
-
-    def reference(a, kth, axis=-1, **options):
-        f(a, kth, axis, **options)
-        return (np.sort if f is np.partition else np.argsort)(a, axis, stable=True)
-
-    return reference
-
-
 def partitions():
     return [
         *calls([M, TIES, GAPS], [1, [0, -1], fixed([2, 3])], axis=[None, 0, -1]),
@@ -248,8 +238,6 @@ REFERENCES = {
     "nanmedian": nanmedian,
     "average": average,
     **{name: functools.partial(in_one_dtype, getattr(np, name)) for name in QUANTILES},
-    "partition": ordered(np.partition),
-    "argpartition": ordered(np.argpartition),
 }
 STRICTER = {
     **dict.fromkeys(["histogram", "histogram_bin_edges", "histogramdd", "histogram2d"], "needs real numbers"),

@@ -63,3 +63,20 @@ def test_a_table_that_is_cut_gives_the_answers_of_a_whole_one(crew, effort, monk
     cases = [case for _ in range(20 * effort) for case in statistics_cases.cases(maker)]
     plans = [replay(crew, case, source) for case in cases if REGISTRY[case.name].pattern == "table"]
     assert sum(plan.algorithm == "table" for plan in plans) > len(plans) / 2
+
+
+@pytest.mark.parametrize("name", ["partition", "argpartition"])
+def test_a_partition_of_long_lines_has_each_rank_in_its_place(crew, name):
+    x = _source.normal(size=(100_000, 2))
+    _, [found] = perform(crew, 3, Options(16, 0, 0), name, [Split(x, 0), Split(np.array([77]))], {"axis": 0})
+    values = found.array if name == "partition" else np.take_along_axis(x, found.array, 0)
+    np.testing.assert_array_equal(np.sort(values, 0), np.sort(x, 0))
+    np.testing.assert_array_equal([values[:78].max(0), values[77], values[77:].min(0)], [np.sort(x, 0)[77]] * 3)
+    with pytest.raises(ValueError, match="out of bounds"):
+        perform(crew, 3, Options(16, 0, 0), name, [Split(x, 0), Split(np.array([len(x)]))], {"axis": 0})
+
+
+def test_a_median_is_exact_when_the_sample_misleads(crew, monkeypatch):
+    monkeypatch.setattr(statistics_quantiles, "_DEVIATIONS", 0)
+    x, attrs = _source.normal(size=200_001), {"axes": (0,), "method": "median", "skip_nan": False}
+    assert perform(crew, 2, Options(4, 0, 0), "quantile", [Split(x, 0), 0.5], attrs)[1][0].array == np.median(x)

@@ -25,3 +25,5 @@ def cases(m):
         yield Case("bincount", [indices * m.one_of(1, 1, 4000), *given], options)
     yield Case("bin_edges", [np.array(0.5), 2], {"count": m.one_of(3, 200), "data": x.dtype})
     yield Case("require", [np.array(m.one_of(False, True))], {"error": "ValueError", "message": "no"})
+    for name in ("partition", "argpartition"):
+        yield Case(name, [x, np.array(m.one_of([0], [1, -1]))], {"axis": m.axis(x) % x.ndim})

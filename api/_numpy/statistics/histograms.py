@@ -24,7 +24,7 @@ from farhand.ops.extended import statistics_bins as ops
 from farhand.ops.extended.statistics_tables import bin_index
 from farhand.ops.searching import INDEX
 
-_FEW_EDGES = 1 << 12  # For so few, sorting the data in tiles is the quickest way to count.
+_FEW_EDGES = 1 << 12  # For so few, one op counts tile by tile, and no index is stored for each element.
 _TOTALS = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
 
 

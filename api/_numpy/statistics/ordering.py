@@ -11,9 +11,12 @@ import numpy as np
 from farhand._namespace import searching
 from farhand._namespace.creation import zeros
 from farhand._namespace.indexing import take_along_axis
-from farhand._numpy.statistics.arguments import as_known, guarded, tensors
+from farhand._numpy.statistics.arguments import as_known, on_host, tensors
+from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
+from farhand.ops.base import Op
+from farhand.ops.extended import statistics_partitions as ops
 from farhand.ops.rules import one_axis
 from farhand.ops.searching import INDEX
 
@@ -34,32 +37,34 @@ def searchsorted(a: Operand, v: Operand, side: Any = "left", sorter: Operand | N
     return searching.searchsorted(a, v, side=side, sorter=sorter)
 
 
-def _partitioned(name: str, a: Operand, kth: Any, axis: int | None, kind: Any, order: Any) -> Tensor:
-    """A sort meets every `kth`. With vector instructions it takes little longer, and gives the same on any device."""
+def _partitioned(op: Op, a: Operand, kth: Any, axis: int | None, kind: Any, order: Any) -> Tensor:
     np.partition(np.zeros(1), 0, kind=kind, order=order)
     ranks = as_known(kth)
-    x, _ = tensors(a, ranks if isinstance(ranks, Tensor) else None)
-    if axis is None or (name == "argpartition" and not x.ndim):
+    x, _ = tensors(a, None if on_host(ranks) else ranks)
+    if axis is None or (op is ops.argpartition and not x.ndim):
         x, axis = x.reshape(-1), -1 if axis is None else axis
-    length = x.shape[one_axis(operator.index(axis), x.ndim)]
+    axis = one_axis(operator.index(axis), x.ndim)
     if ranks.dtype.kind not in "iu":
-        raise (ValueError if ranks.dtype.kind == "b" else TypeError)(f"{name}: kth must be integers, not {ranks.dtype}")
+        kind = ValueError if ranks.dtype.kind == "b" else TypeError
+        raise kind(f"{op.name}: kth must be integers, not {ranks.dtype}")
     if ranks.ndim > 1:
-        raise ValueError(f"{name}: kth must be an integer or a vector, not of shape {ranks.shape}")
-    if x.size:
-        ranks = ranks.astype(INDEX)
-        x = guarded(x, (ranks >= -length) & (ranks < length), f"{name}: kth is out of bounds for {length} elements")
-    return (searching.sort if name == "partition" else searching.argsort)(x, axis=axis)
+        raise ValueError(f"{op.name}: kth must be an integer or a vector, not of shape {ranks.shape}")
+    if on_host(ranks) and x.size:
+        ops.check_ranks(ranks, x.shape[axis])
+    return apply(op, x, ranks.astype(INDEX).reshape(-1), axis=axis)
 
 
 def partition(a: Operand, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Tensor:
-    """A copy in which each `kth` element is where a sort would put it, with none larger before it or smaller after."""
-    return _partitioned("partition", a, kth, axis, kind, order)
+    """A copy in which each `kth` element is where a sort would put it, with none larger before it or smaller after.
+
+    The order of the others is open, and on a pool it may differ from that on one task.
+    """
+    return _partitioned(ops.partition, a, kth, axis, kind, order)
 
 
 def argpartition(a: Operand, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Tensor:
-    """The indices that give `partition`."""
-    return _partitioned("argpartition", a, kth, axis, kind, order)
+    """The indices that put the elements in an order such as `partition` gives."""
+    return _partitioned(ops.argpartition, a, kth, axis, kind, order)
 
 
 def lexsort(keys: Operand | Sequence[Operand], axis: int = -1) -> Tensor:
