@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def open_dataset(path: files.PathLike, *, device: str | Device) -> xarray.Dataset:
-    """The `xarray.Dataset` in a NetCDF-4 file or a Zarr group inside that device's data folders, as xarray decodes it.
+    """The `xarray.Dataset` in a NetCDF file or a Zarr group inside that device's data folders, as xarray decodes it.
 
     Numeric data variables are tensors on that device, where each task of a pool reads its own part. Coordinates, text
     and times come to the client, which need not see the files.

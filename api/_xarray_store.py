@@ -35,7 +35,7 @@ class _Remote(BackendArray):
 
     def __getitem__(self, key: Any) -> Any:
         def take(basic: tuple[Any, ...]) -> NDArray[Any]:
-            return self._fetch()[(*basic, ...)]
+            return self._fetch()[(*basic, ...)].astype(self.dtype, copy=False)
 
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.BASIC, take)
 
@@ -52,6 +52,8 @@ class _Store(AbstractDataStore):
         for name, (dims, shape, dtype, attrs, stored) in variables.items():
             if "zarr" not in described:
                 stored |= {"source": described["source"], "original_shape": shape}
+                if "least_significant_digit" in attrs:
+                    stored["least_significant_digit"] = attrs.pop("least_significant_digit")
                 dtype = np.dtype(object, metadata={"element_type": str}) if stored["dtype"] is str else dtype
             data = indexing.LazilyIndexedArray(_Remote(shape, dtype, functools.partial(fetch, name)))
             self.variables[name] = xr.Variable(dims, data, attrs, stored)

@@ -34,7 +34,7 @@ def load(
     name: str | None = None,
     columns: str | Sequence[str] | None = None,
 ) -> Tensor:
-    """The array in a `.npy`, Zarr, HDF5, NetCDF-4 or Parquet file inside that device's data folders.
+    """The array in a `.npy`, Zarr, HDF5, NetCDF or Parquet file inside that device's data folders.
 
     A relative path starts at the first of them, and a list of paths is joined along the first axis. `name` picks an
     array of a group, with its values as they are stored. `columns` picks a table's, which make a matrix with NaN for

@@ -17,7 +17,7 @@ import farhand as fh
 
 from support import CLIENT
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:zarr")
+pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
 X = np.random.default_rng(0).normal(size=(70, 9)) * 100
 WIDE = np.random.default_rng(1).normal(size=(3, 90, 1000)).round(1)  # Split along its second axis.
 ARRAYS = [X, X.astype(">f4"), X.astype(">i2"), X > 0, X + 1j, X.astype("f2"), np.array(2.5), X[:0], X[:, :0], WIDE]
@@ -104,6 +104,20 @@ def test_netcdf(data, check):
         file.set_auto_maskandscale(False)
         for name in ("long", "short", "time", "x", "g/scalar"):
             check(path, file[name][...], name=name)
+
+
+@pytest.mark.parametrize("version", ["CLASSIC", "64BIT_OFFSET", "64BIT_DATA"])
+@pytest.mark.parametrize("names", [["odd"], ["odd", "wide", "time"]])
+def test_classic_netcdf(data, check, version, names):
+    arrays = {"odd": X.astype("i1"), "wide": X, "time": X[:, 0].astype("i2")}
+    with netCDF4.Dataset(path := data / "x.nc", "w", format=f"NETCDF3_{version}") as file:
+        file.createDimension("time", None), file.createDimension("x", 9), file.createDimension("y", 70)
+        file.createVariable("fixed", "f8", ("x", "y"))[:] = X.T
+        for name in names:
+            file.createVariable(name, arrays[name].dtype, ("time", "x")[: arrays[name].ndim])[:] = arrays[name]
+    check(path, X.T, name="fixed")
+    for name in names:
+        check(path, arrays[name], name=name)
 
 
 @pytest.mark.parametrize("options", [{"row_group_size": 16}, {"write_statistics": False, "compression": "zstd"}])
@@ -201,10 +215,14 @@ def weather():
     return dataset
 
 
-@pytest.mark.parametrize("writer", ["netcdf4", "h5netcdf", 2, 3])
+@pytest.mark.parametrize("writer", ["netcdf4", "h5netcdf", "classic", 2, 3])
 def test_a_dataset_equals_xarrays(data, places, writer):
     if isinstance(writer, str):
-        weather().to_netcdf(path := data / "x.nc", engine=writer, unlimited_dims=["time"])
+        dataset = weather()
+        if writer == "classic":  # Classic NetCDF has no lists of strings, and no integers wide enough for NaT.
+            dataset.packed.attrs["flags"], dataset.seen.encoding["dtype"] = "a", "f8"
+        options = {"format": "NETCDF3_64BIT"} if writer == "classic" else {"engine": writer}
+        dataset.to_netcdf(path := data / "x.nc", unlimited_dims=["time"], **options)
     else:
         weather().to_zarr(path := data / "x.zarr", zarr_format=writer)
     expected = xr.load_dataset(path)

@@ -1,4 +1,4 @@
-"""What the client needs of a NetCDF-4 file or a Zarr group to build a dataset. A worker needs no xarray for it."""
+"""What the client needs of a NetCDF file or a Zarr group to build a dataset. A worker needs no xarray for it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.protos.errors import InvalidArgumentError
-from farhand.worker.formats import boxes, hdf5, loading, opening, zarr_arrays
+from farhand.worker.formats import boxes, hdf5, loading, netcdf3, opening, zarr_arrays
 from farhand.worker.formats.source import attempt, library, parsing
 from farhand.worker.storage.folders import Folders
 from farhand.worker.storage.task import Task
@@ -20,23 +20,32 @@ def describe(folders: Folders, path: str) -> dict[str, Any]:
         volume, found = folders.holding(path), opening.format_of(folders, path)
         if found == opening.ZARR:
             return {"source": volume.resolve(path), "zarr": zarr_arrays.describe_group(volume, path)}
-        if found != opening.HDF5:
-            raise InvalidArgumentError(f"{path!r} is neither NetCDF-4 nor Zarr. Read .npy and Parquet with fh.load")
-        files, h5netcdf = hdf5.Files(folders, path, stack), library("h5netcdf", "xarray", path)
-        with parsing(path, "its description of dimensions and variables"):
-            for name in (file := files.file(path)):
-                if files.find(path, name)[1] != path:
-                    raise InvalidArgumentError(
-                        f"{name!r} in {path!r} is a link to another file, which NetCDF-4 has not. Read it with fh.load"
-                    )
-            root = stack.enter_context(h5netcdf.File(file, "r", phony_dims="sort", decode_vlen_strings=True))
-            return {
-                "source": (source := volume.resolve(path)),
-                "stamp": loading.stamp(folders, [source]),
-                "attrs": _attributes(root),
-                "unlimited": {name for name, dimension in root.dimensions.items() if dimension.isunlimited()},
-                "variables": {name: _variable(variable) for name, variable in root.variables.items()},
-            }
+        if found not in (opening.HDF5, opening.NETCDF3):
+            raise InvalidArgumentError(f"{path!r} is neither NetCDF nor Zarr. Read .npy and Parquet with fh.load")
+        known = {"source": (source := volume.resolve(path)), "stamp": loading.stamp(folders, [source])}
+        if found == opening.HDF5:
+            return known | _modern(hdf5.Files(folders, path, stack), path, stack)
+        header = netcdf3.Header(volume, path)
+        variables = {}
+        for name, x in header.variables.items():
+            variables[name] = x.dims, x.shape, (dtype := x.dtype.newbyteorder("=")), x.attrs, {"dtype": dtype}
+        return known | {"attrs": header.attrs, "unlimited": header.unlimited, "variables": variables}
+
+
+def _modern(files: hdf5.Files, path: str, stack: contextlib.ExitStack) -> dict[str, Any]:
+    h5netcdf = library("h5netcdf", "xarray", path)
+    with parsing(path, "its description of dimensions and variables"):
+        for name in (file := files.file(path)):
+            if files.find(path, name)[1] != path:
+                raise InvalidArgumentError(
+                    f"{name!r} in {path!r} is a link to another file, which NetCDF has not. Read it with fh.load"
+                )
+        root = stack.enter_context(h5netcdf.File(file, "r", phony_dims="sort", decode_vlen_strings=True))
+        return {
+            "attrs": _attributes(root),
+            "unlimited": {name for name, dimension in root.dimensions.items() if dimension.isunlimited()},
+            "variables": {name: _variable(variable) for name, variable in root.variables.items()},
+        }
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
@@ -61,8 +70,6 @@ def _variable(variable: Any) -> tuple[Any, ...]:
     encoding |= {"contiguous": not chunks, "chunksizes": chunks}
     if chunks:
         encoding["preferred_chunks"] = dict(zip(dims, chunks, strict=True))
-    if "least_significant_digit" in attrs:
-        encoding["least_significant_digit"] = attrs.pop("least_significant_digit")
     return dims, variable.shape, dtype, attrs, encoding
 
 

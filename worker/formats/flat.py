@@ -1,4 +1,4 @@
-"""Arrays whose values lie in a file as they do in memory: `.npy`, and HDF5's external storage."""
+"""Arrays whose values lie in a file as they do in memory: `.npy`, classic NetCDF, and HDF5's external storage."""
 
 from __future__ import annotations
 
@@ -28,20 +28,35 @@ def stretches(shape: Shape, dtype: DType) -> Shape:
 
 
 class Flat(Source):
-    def __init__(self, extents: Sequence[Extent], shape: Shape, dtype: DType, *, fortran: bool = False) -> None:
-        self._extents, self._fortran, self.shape, self.dtype = extents, fortran, shape, dtype
+    def __init__(
+        self,
+        extents: Sequence[Extent],
+        shape: Shape,
+        dtype: DType,
+        *,
+        fortran: bool = False,
+        row_bytes: int | None = None,
+    ) -> None:
+        """`row_bytes` is the step from row to row, if other things lie between them."""
+        self._extents, self._fortran, self._row_bytes = extents, fortran, row_bytes
+        self.shape, self.dtype = shape, dtype
         self.grain = stretches(shape[::-1], dtype)[::-1] if fortran else (1,) * len(shape)
         self.places = [volume.resolve(path) for volume, path, _, _ in extents]
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
         shape, box, out = (self.shape[::-1], box[::-1], out.T) if self._fortran else (self.shape, box, out)
         stored = out if out.dtype == self.dtype and out.flags.c_contiguous else np.empty(out.shape, self.dtype)
-        length, starts = boxes.runs(box, shape)
+        if self._row_bytes is None:
+            length, starts = boxes.runs(box, shape)
+            starts = [start * self.dtype.itemsize for start in starts]
+        else:
+            length, starts = boxes.runs(box[1:], shape[1:])
+            starts = [row * self._row_bytes + at * self.dtype.itemsize for row in range(*box[0]) for at in starts]
         rows, first = stored.reshape(len(starts), length).view(np.uint8), 0
         for volume, path, offset, nbytes in self._extents:
             with volume.open(path) as file:
                 for start, row in zip(starts, rows, strict=True):
-                    at = start * self.dtype.itemsize - first
+                    at = start - first
                     if len(wanted := row[max(-at, 0) : max(nbytes - at, 0)]):
                         file.seek(offset + max(at, 0))
                         if file.readinto(wanted) < len(wanted):  # type: ignore[attr-defined]

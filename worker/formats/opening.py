@@ -8,13 +8,13 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from farhand.protos.errors import InvalidArgumentError, UnimplementedError
-from farhand.worker.formats import flat, hdf5, parquet, zarr_arrays
+from farhand.protos.errors import InvalidArgumentError
+from farhand.worker.formats import flat, hdf5, netcdf3, parquet, zarr_arrays
 from farhand.worker.formats.source import Source, attempt
 from farhand.worker.storage import npy
 from farhand.worker.storage.folders import Folders
 
-NPY, ZARR, HDF5, PARQUET = ".npy", "Zarr", "HDF5", "Parquet"
+NPY, ZARR, HDF5, NETCDF3, PARQUET = ".npy", "Zarr", "HDF5", "classic NetCDF", "Parquet"
 _SUFFIXES = dict.fromkeys([".h5", ".hdf5", ".he5", ".nc", ".nc4"], HDF5) | dict.fromkeys([".parquet", ".pq"], PARQUET)
 
 
@@ -36,10 +36,8 @@ def format_in(file: BinaryIO, path: str) -> str:
     for signature, found in ((npy.MAGIC, NPY), (hdf5.SIGNATURE, HDF5), (parquet.SIGNATURE, PARQUET)):
         if start.startswith(signature):
             return found
-    if start[:4] in (b"CDF\1", b"CDF\2", b"CDF\5"):
-        raise UnimplementedError(
-            f"{path!r} is a classic NetCDF-3 file, and only NetCDF-4 is read. Convert it with nccopy -k nc4"
-        )
+    if start.startswith(netcdf3.SIGNATURES):
+        return NETCDF3
     size, offset = file.seek(0, os.SEEK_END), 512
     while offset < size:  # HDF5 may follow a block of the writer's own, as in MATLAB's files.
         file.seek(offset)
@@ -54,12 +52,14 @@ def opened(folders: Folders, path: str, name: str | None, columns: str | Sequenc
     with attempt("load", path), contextlib.ExitStack() as stack:
         volume, found = folders.holding(path), format_of(folders, path)
         if name is not None and found in (NPY, PARQUET):
-            raise InvalidArgumentError(f"{path!r} is a {found} file, and name= is for Zarr and HDF5. Leave it out")
+            raise InvalidArgumentError(f"{path!r} is a {found} file, and name= is for groups of arrays. Leave it out")
         if columns is not None and found != PARQUET:
             raise InvalidArgumentError(f"{path!r} is in {found} format, and columns= is for Parquet. Leave it out")
         if found == ZARR:
             yield zarr_arrays.ZarrArray(volume, path, name)
         elif found == HDF5:
             yield hdf5.Files(folders, path, stack).array(name)
+        elif found == NETCDF3:
+            yield netcdf3.Header(volume, path).array(name)
         else:
             yield parquet.Table(volume, path, columns) if found == PARQUET else flat.open_npy(volume, path)

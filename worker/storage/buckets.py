@@ -102,7 +102,7 @@ class Buckets(Volume):
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         with _asking(url := self.resolve(path)) as store:
-            return bytes(store.cat_file(url, start or None, stop))
+            return bytes(store.cat_file(url, start=start or None, end=stop))
 
     @contextlib.contextmanager
     def replacing(self, path: str) -> Iterator[BinaryIO]:
@@ -190,7 +190,7 @@ class _Object(io.RawIOBase):
         if (stop := min(self._position + len(view), self._size)) <= self._position:
             return 0
         with _asking(self._url) as store:
-            data = store.cat_file(self._url, self._position, stop)
+            data = store.cat_file(self._url, start=self._position, end=stop)
         view[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -48,6 +48,11 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    @property
+    def path(self) -> str:
+        """From the target's folder."""
+        return f"{self.token}/{NEW}"
+
     def _begin(self) -> None:
         folder, self.token = self._folder, f"{_home()}/{self._ticket}-{os.urandom(6).hex()}"
         with contextlib.suppress(FileExistsError):
@@ -65,7 +70,7 @@ class Draft:
             os.chmod(f"{name}/{NEW}", self._mode | (0o700 if self._is_folder else 0o600), dir_fd=home)
 
     def commit(self, name: str) -> None:
-        folder, new = self._folder, f"{self.token}/{NEW}"
+        folder, new = self._folder, self.path
         if self._is_folder:
             for _, _, _, inner in os.fwalk(new, dir_fd=folder):
                 os.fsync(inner)

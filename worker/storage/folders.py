@@ -64,19 +64,24 @@ class Folders(Volume):
             mode = None
             with contextlib.suppress(FileNotFoundError):
                 mode = _require_plain(path, os.stat(name, dir_fd=folder, follow_symlinks=False)).st_mode & 0o777
+            if (unnamed := _unnamed_file(folder)) is None:
+                with drafts.Draft(folder, os.urandom(8).hex(), False, mode) as named:
+                    with open(os.open(named.path, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb") as file:
+                        yield file
+                        file.flush()
+                        os.fsync(file.fileno())
+                    named.commit(name)
+                return
             drafts.clear(folder)
             draft = f".farhand-{os.urandom(8).hex()}"
             try:
-                unnamed = _unnamed_file(folder)
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(os.open(draft, flags, 0o666, dir_fd=folder) if unnamed is None else unnamed, "wb") as file:
+                with open(unnamed, "wb") as file:
                     if mode is not None:
                         os.fchmod(file.fileno(), mode)
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
-                    if unnamed is not None:
-                        os.link(f"/proc/self/fd/{unnamed}", draft, dst_dir_fd=folder)
+                    os.link(f"/proc/self/fd/{unnamed}", draft, dst_dir_fd=folder)
                 os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
                 with contextlib.suppress(OSError):

@@ -79,7 +79,7 @@ def _header(file: BinaryIO, path: str) -> tuple[tuple[int, ...], bool, np.dtype[
         guesses = {b"PK": "a zip archive, such as .npz", b"\x80": "a pickle, which is never loaded"}
         guess = next((f" but {what}" for mark, what in guesses.items() if start.startswith(mark)), "")
         raise InvalidArgumentError(
-            f"{path!r} is not a .npy file{guess}. Write it as .npy, Zarr, HDF5, NetCDF-4 or Parquet"
+            f"{path!r} is not a .npy file{guess}. Write it as .npy, Zarr, HDF5, NetCDF or Parquet"
         )
     if (width := _LENGTH_BYTES.get(version := take(2))) is None:
         raise InvalidArgumentError(f"{path!r} has the unknown .npy version {version[0]}.{version[1]}. Write it again")
