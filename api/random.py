@@ -6,6 +6,8 @@ same numbers on any task, and one other series on any pool. They are not the num
 
 from __future__ import annotations
 
+import contextlib
+import math
 import operator
 import sys
 from collections.abc import Sequence
@@ -15,23 +17,30 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from farhand import _namespace as xp
-from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints
+from farhand import _sampling
+from farhand._distributions import Distributions
+from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints, as_tensors
+from farhand._numpy.pointwise.outputs import check_target, stored
+from farhand.client.arrays import nesting
 from farhand.client.arrays.apply import apply_on, per_call
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.operators import Operand
-from farhand.client.arrays.tensor import Tensor
+from farhand.client.arrays.pointer import anchor_of
+from farhand.client.arrays.tensor import Tensor, as_scalar
 from farhand.client.arrays.variable import Variable
-from farhand.client.dispatch import scope
+from farhand.client.dispatch import placement, scope
 from farhand.cluster.specs.device import Device
 from farhand.ops import elementwise
 from farhand.ops import random as ops
 from farhand.ops.base import Op
-from farhand.ops.rules import one_axis
+from farhand.ops.rules import new_shape, one_axis
 
 __all__ = ["Generator", "default_rng"]
 
+_CHECKER = np.random.default_rng(0)
 
-class Generator:
+
+class Generator(Distributions):
     """A source of random tensors, which threads may share. Make one with `default_rng`."""
 
     def __init__(self, seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> None:
@@ -58,9 +67,29 @@ class Generator:
     def _stretch(self, draw: Tensor, scale: Operand, shift: Operand) -> Tensor:
         return apply_on(self._device, elementwise.add, apply_on(self._device, elementwise.multiply, draw, scale), shift)
 
-    def random(self, size: Ints | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    def _sample(self, name: str, size: Ints | None, /, *parameters: Operand, out: Any = None, **options: Any) -> Tensor:
+        given = [x if isinstance(x, Array | int | float) else _as_array(x) for x in parameters]
+        attrs = {"name": name, "options": tuple(options.items())}
+        if not any(isinstance(x, Array) for x in given):  # NumPy checks them, when it is asked for no numbers.
+            ops.sample(_CHECKER, given, (0, *ops.batch_shape(name, list(map(np.shape, given)), None)), **attrs)
+        return self._into(out, ops.draw, *given, size=size, **attrs)
+
+    def _into(self, out: Any, op: Op, /, *parameters: Operand, size: Ints | None, **attrs: Any) -> Tensor:
+        if out is None:
+            return self._draw(op, *parameters, size=_as_size(size), **attrs)
+        check_target("a draw", out)
+        like, size = out if isinstance(out, Array) else None, out.shape if size is None else as_ints(size)
+        result: Tensor = stored("the draw", self._draw(op, *parameters, size=size, like=like, **attrs), out, "no")
+        return result
+
+    def _beside(self, *operands: Any) -> contextlib.AbstractContextManager[Any]:
+        """The scope for a draw of several ops, which is where a draw of one would be placed."""
+        anchors = [anchor_of(x) for x in operands if isinstance(x, Tensor)]
+        return scope.device(placement.choose(anchors, self._device, placement.context_of(anchors)).device)
+
+    def random(self, size: Ints | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:
         """Floats from 0 up to but not including 1, as float64 or float32."""
-        return self._draw(ops.unit, size=_as_size(size), dtype=as_dtype(dtype))
+        return self._into(out, ops.unit, size=size, dtype=as_dtype(dtype))
 
     def uniform(self, low: Operand = 0.0, high: Operand = 1.0, size: Ints | None = None) -> Tensor:
         """Floats spread evenly from `low` to `high`. Without `size`, those two give the shape."""
@@ -106,6 +135,84 @@ class Generator:
         with scope.device(order.device):  # The generator's device outranks the caller's scope.
             return xp.take(source, order, axis=axis)
 
+    def permuted(self, x: Operand, *, axis: int | None = None, out: Any = None) -> Tensor:
+        """A copy of `x` with each line along an axis shuffled by itself, or with all elements shuffled."""
+        source = _as_array(x)
+        with self._beside(source):
+            if axis is None:
+                result = self.permutation(source.reshape(-1)).reshape(source.shape)
+            else:
+                axis = one_axis(operator.index(axis), source.ndim)
+                keys = self.integers(2**64, size=source.shape, dtype=np.uint64)
+                result = xp.take_along_axis(source, xp.argsort(keys, axis=axis), axis=axis)
+        found: Tensor = stored("permuted", result, out, "safe")
+        return found
+
+    def shuffle(self, x: Any, axis: int = 0) -> None:
+        """Shuffles `x` in place along an axis."""
+        check_target("shuffle", x)
+        if not x.ndim:
+            raise TypeError("shuffle needs an array with at least one axis")
+        stored("shuffle", self.permutation(x, axis), x)
+
+    def choice(
+        self,
+        a: Operand,
+        size: Ints | None = None,
+        replace: bool = True,
+        p: Operand | None = None,
+        axis: int = 0,
+        shuffle: bool = True,
+    ) -> Tensor:
+        """Slices of `a` along an axis, evenly or with the probabilities `p`. An integer stands for `arange(a)`.
+
+        Without `replace`, none is taken twice. They are always in random order, whatever `shuffle` says.
+        """
+        source, weights, shape = _as_array(a), None if p is None else _as_array(p), _as_size(size) or ()
+        if not source.ndim and source.dtype.kind not in "iu":
+            raise ValueError(f"choice takes an array or an integer, not one {source.dtype}")
+        axis = one_axis(operator.index(axis), source.ndim) if source.ndim else 0
+        length, count = source.shape[axis] if source.ndim else operator.index(source), math.prod(new_shape(shape))
+        if count and (length < 1 or (count > length and not replace)):
+            raise ValueError(f"choice cannot take {count} of {length} elements" + " with replace=False" * (length > 0))
+        with self._beside(source, weights):
+            if weights is not None:
+                weights = xp.asarray(_sampling.probabilities(weights, length, 0 if replace else count))
+            if replace and weights is None:
+                chosen = self.integers(max(length, 1), size=shape)
+            elif replace:
+                chosen = _sampling.weighted(self, weights, shape)
+            elif weights is None:
+                chosen = _sampling.distinct(self, length, count).reshape(shape).copy()
+            else:
+                chosen = _sampling.weighted_and_distinct(self, weights, count).reshape(shape).copy()
+            return as_scalar(xp.take(source, chosen, axis=axis) if source.ndim else chosen, size is None)
+
+    def multivariate_normal(
+        self,
+        mean: Operand,
+        cov: Operand,
+        size: Ints | None = None,
+        check_valid: str = "warn",
+        tol: float = 1e-08,
+        *,
+        method: str = "svd",
+    ) -> Tensor:
+        """Normal vectors with that mean and covariance, along a last axis.
+
+        If `cov` is a tensor and no covariance, reading the draw raises, unless `check_valid` is "ignore".
+        """
+        centre, spread = _as_array(mean), _as_array(cov)
+        if "c" in (centre.dtype.kind, spread.dtype.kind):
+            raise TypeError("multivariate_normal takes real parameters, not complex ones")
+        if centre.ndim != 1 or spread.shape != centre.shape * 2:
+            raise ValueError(
+                f"multivariate_normal: a mean of shape {centre.shape} does not suit a cov of {spread.shape}"
+            )
+        with self._beside(centre, spread):
+            root = _sampling.square_root(spread.astype(np.float64), method, check_valid, tol)
+            return self.standard_normal((*(_as_size(size) or ()), len(centre))) @ root.T + centre
+
     def __repr__(self) -> str:
         seed, draws = self._get_state()
         return f"<Generator seed={seed} draws={draws} device={self._device}>"
@@ -136,6 +243,11 @@ def _as_key(seed: int | Sequence[int] | None) -> int:
 
 def _as_size(size: SupportsIndex | Sequence[SupportsIndex] | None) -> tuple[int, ...] | None:
     return None if size is None else as_ints(size)
+
+
+def _as_array(x: Operand) -> Any:
+    """A tensor, or a NumPy array for host data, which can be checked at once."""
+    return as_tensors(x)[0] if isinstance(x, Array) or nesting.holds_tensors(x) else np.asarray(x)
 
 
 def _as_float64(x: Operand) -> Any:

@@ -38,9 +38,18 @@ def _elementwise(name: str, *partials: Callable[..., Any], kernel: Callable[...,
     return op
 
 
-def _numpys(name: str, *partials: Callable[..., Any]) -> Op:
-    BEYOND_THE_STANDARD.add(op := _elementwise(name, *partials))
+def beyond(name: str, *partials: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Op:
+    """For a function of NumPy's that the standard lacks."""
+    BEYOND_THE_STANDARD.add(op := _elementwise(name, *partials, kernel=kernel))
     return op
+
+
+def _first_in_a_tie(ufunc: np.ufunc, xp: Any, x1: Any, x2: Any) -> Any:
+    """Which of 0.0 and -0.0 NumPy gives depends on their place in the array, and so would depend on a pool's tasks."""
+    result = ufunc(x1, x2)
+    if result.ndim and result.dtype.kind == "f" and (zeros := result == 0).any():
+        np.copyto(result, x1, where=zeros & (x1 == 0))
+    return result
 
 
 def _one_result(ufunc: np.ufunc, index: int, partial: Callable[..., Any] | None = None) -> Op:
@@ -189,36 +198,38 @@ pow = _elementwise("pow", _pow_for_base, _pow_for_power)
 remainder = _elementwise("remainder", _passed, lambda xp, g, y, a, b: -g * (a // b))
 subtract = _elementwise("subtract", _passed, lambda xp, g, y, a, b: -g)
 
-bitwise_count = _numpys("bitwise_count")
-cbrt = _numpys("cbrt", lambda xp, g, y, x: g / (3 * y * y))
-deg2rad = _numpys("deg2rad", lambda xp, g, y, x: g * math.radians(1))
-degrees = _numpys("degrees", lambda xp, g, y, x: g * math.degrees(1))
-exp2 = _numpys("exp2", lambda xp, g, y, x: g * y * math.log(2))
-fabs = _numpys("fabs", lambda xp, g, y, x: g * xp.sign(x))
-rad2deg = _numpys("rad2deg", lambda xp, g, y, x: g * math.degrees(1))
-radians = _numpys("radians", lambda xp, g, y, x: g * math.radians(1))
-rint = _numpys("rint", _flat)
-spacing = _numpys("spacing", _flat)
+bitwise_count = beyond("bitwise_count")
+cbrt = beyond("cbrt", lambda xp, g, y, x: g / (3 * y * y))
+deg2rad = beyond("deg2rad", lambda xp, g, y, x: g * math.radians(1))
+degrees = beyond("degrees", lambda xp, g, y, x: g * math.degrees(1))
+exp2 = beyond("exp2", lambda xp, g, y, x: g * y * math.log(2))
+fabs = beyond("fabs", lambda xp, g, y, x: g * xp.sign(x))
+rad2deg = beyond("rad2deg", lambda xp, g, y, x: g * math.degrees(1))
+radians = beyond("radians", lambda xp, g, y, x: g * math.radians(1))
+rint = beyond("rint", _flat)
+spacing = beyond("spacing", _flat)
 
-float_power = _numpys(
+float_power = beyond(
     "float_power", lambda xp, g, y, a, b: _pow_for_base(xp, g, y, xp.astype(a, y.dtype, copy=False), b), _pow_for_power
 )
-fmax = _numpys(
+fmax = beyond(
     "fmax",
     lambda xp, g, y, a, b: _unless_nan(xp, g, a, b, _share(xp, g, b, a)),
     lambda xp, g, y, a, b: _unless_nan(xp, g, b, a, _share(xp, g, a, b)),
+    kernel=functools.partial(_first_in_a_tie, np.fmax),
 )
-fmin = _numpys(
+fmin = beyond(
     "fmin",
     lambda xp, g, y, a, b: _unless_nan(xp, g, a, b, _share(xp, g, a, b)),
     lambda xp, g, y, a, b: _unless_nan(xp, g, b, a, _share(xp, g, b, a)),
+    kernel=functools.partial(_first_in_a_tie, np.fmin),
 )
-fmod = _numpys("fmod", _passed, lambda xp, g, y, a, b: g * xp.round((y - a) / b))
-gcd = _numpys("gcd")
-heaviside = _numpys("heaviside", _flat, lambda xp, g, y, a, b: xp.where(a == 0, g, 0))
-lcm = _numpys("lcm")
-ldexp = _numpys("ldexp", lambda xp, g, y, a, b: xp.ldexp(g, b), _flat)
-logaddexp2 = _numpys(
+fmod = beyond("fmod", _passed, lambda xp, g, y, a, b: g * xp.round((y - a) / b))
+gcd = beyond("gcd")
+heaviside = beyond("heaviside", _flat, lambda xp, g, y, a, b: xp.where(a == 0, g, 0))
+lcm = beyond("lcm")
+ldexp = beyond("ldexp", lambda xp, g, y, a, b: xp.ldexp(g, b), _flat)
+logaddexp2 = beyond(
     "logaddexp2",
     lambda xp, g, y, a, b: g * _weight(xp, y, a, b, math.log(2)),
     lambda xp, g, y, a, b: g * _weight(xp, y, b, a, math.log(2)),

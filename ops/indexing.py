@@ -150,6 +150,14 @@ def filled(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def stretched_for(array: Any, key: Any, values: Any) -> Any:
+    """The values for `ufunc.at`. For a vector, NumPy does not broadcast them, and reads past their end instead."""
+    index = key[0] if isinstance(key, tuple) and len(key) == 1 else key
+    if type(array) is type(index) is np.ndarray and array.ndim == 1 and index.dtype.kind != "b" and np.ndim(values):
+        return np.broadcast_to(values, index.shape)
+    return values
+
+
 def _gather(xp: Any, x: Any, *arrays: Any, key: Key) -> Any:
     # For short rows `take` is many times quicker, and in these cases it lays out its result alike.
     has_rows = key == (ARRAY,) and type(x) is type(arrays[0]) is np.ndarray and x.ndim and x.size

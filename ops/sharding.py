@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from farhand.ops import einsum, indexing, windows
+from farhand.ops import einsum, indexing, random, windows
 from farhand.ops.base import Meta, Op, Shape
 from farhand.ops.layouts import Options
 from farhand.ops.rules import many_axes, shape_of
@@ -393,6 +393,10 @@ for _name, _axis_of, _description in (
 
 @_pattern("random", "Each task draws its own blocks, from a stream for each run of the flat index")
 def _random(call: Call) -> Plan:
+    # A task needs all of a vector, such as of probabilities, to draw from it.
+    for x, axis, core in zip(call.operands[2:], call.axes[2:], random.core_axes(call.attrs.get("name")), strict=False):
+        if core and axis is not None and x.shape[-1] * x.dtype.itemsize > max(call.options.gather_bytes, _SMALL):
+            return _gathering(call)
     return Plan("random", call.fresh())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import overload
 
+from farhand._namespace._arguments import as_tensors
 from farhand._namespace._ufuncs import binary, unary
 from farhand._namespace.searching import nonzero
 from farhand.client.arrays.apply import apply
@@ -87,9 +88,9 @@ def real(x: Operand, /) -> Tensor:
     return apply(ops.real, x)
 
 
-def round(x: Operand, /) -> Tensor:
-    """The nearest whole number, the even one in a tie, element by element."""
-    return apply(ops.round, x)
+def round(x: Operand, /, decimals: int = 0) -> Tensor:
+    """Each element rounded to `decimals` places, with a tie going to the even digit."""
+    return as_tensors(x)[0].round(decimals) if decimals else apply(ops.round, x)
 
 
 @overload

@@ -70,10 +70,7 @@ _IDLE: dict[str, Callable[[Any], bool]] = {
 _signature = functools.cache(inspect.signature)
 
 # NumPy's function takes the array and then the arguments of its method.
-_METHODS = (
-    "all any argmax argmin astype copy cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat round "
-    "searchsorted squeeze std sum swapaxes take trace var"
-)
+_METHODS = "astype copy diagonal dot nonzero ravel repeat searchsorted squeeze swapaxes trace"
 # These mean the same in both libraries. Where NumPy's take more, the rest is refused.
 _SAME = (
     "broadcast_arrays broadcast_to can_cast cumulative_prod cumulative_sum einsum empty_like expand_dims full_like "
@@ -150,16 +147,6 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         parts = [at_least(1, x) for x in tup]
         return xp.concat(parts, axis=0 if parts[0].ndim == 1 else 1)
 
-    def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
-        b = b if isinstance(b, int | float | complex) else array(b)
-        b = b * 1.0  # Unsigned integers would wrap when subtracted.
-        close = (xp.abs(xp.subtract(a, b)) <= atol + rtol * abs(b)) & np.isfinite(b) | xp.equal(a, b)
-        return close | (xp.not_equal(a, a) & (b != b)) if equal_nan else close
-
-    def array_equal(a1: Any, a2: Any) -> bool:
-        a1, a2 = array(a1), array(a2)
-        return a1.shape == a2.shape and bool(xp.all(a1 == a2))
-
     def unique(
         ar: Any,
         return_index: bool = False,
@@ -196,19 +183,11 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
     for prefix, module, names in (("", xp, _SAME), ("linalg.", xp.linalg, _SAME_LINALG), ("fft.", xp.fft, _SAME_FFT)):
         table |= {prefix + name: _loosened(getattr(module, name)) for name in names.split()}
     return table | {
-        "allclose": functools.wraps(isclose)(lambda *given, **options: bool(xp.all(isclose(*given, **options)))),
-        "amax": table["max"],
-        "amin": table["min"],
         "append": lambda arr, values, axis=None: xp.concat([array(arr), array(values)], axis=axis),
         "argsort": lambda a, axis=-1, kind=None, *, stable=None: a.argsort(axis),
-        "around": table["round"],
-        "array_equal": array_equal,
         "atleast_1d": functools.partial(each_at_least, 1),
         "atleast_2d": functools.partial(each_at_least, 2),
         "average": average,
-        "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: xp.clip(
-            a, min=min if a_min is None else a_min, max=max if a_max is None else a_max
-        ),
         "column_stack": lambda tup: xp.concat([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(array, tup)], axis=1),
         "concatenate": lambda arrays, axis=0: xp.concat(arrays, axis=axis),
         "count_nonzero": lambda a, axis=None, *, keepdims=False: xp.count_nonzero(a, axis=axis, keepdims=keepdims),
@@ -218,12 +197,9 @@ def _translations(xp: Any) -> dict[str, Callable[..., Any]]:
         "flatnonzero": lambda a: xp.nonzero(a.ravel())[0],
         "flip": lambda m, axis=None: xp.flip(m, axis=axis),
         "hstack": hstack,
-        "isclose": isclose,
-        "iscomplexobj": lambda x: x.dtype.kind == "c",
         "isin": lambda element, test_elements, assume_unique=False, invert=False: xp.isin(
             element, test_elements, invert=invert
         ),
-        "isrealobj": lambda x: x.dtype.kind != "c",
         "linalg.matrix_rank": lambda A, *, rtol=None: xp.linalg.matrix_rank(A, rtol=rtol),
         "linalg.norm": norm,
         "linspace": lambda start, stop, num=50, endpoint=True, *, dtype=None: xp.linspace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -24,7 +25,7 @@ def _one_sequence(given: tuple[Any, ...]) -> Any:
 
 
 class Methods(Operators):
-    """Each takes the arguments of the `ndarray` method, less those about memory, such as `out` and `order`."""
+    """Each takes the arguments of the `ndarray` method. `**options` are its further keywords, such as `where`."""
 
     __slots__ = ()
 
@@ -32,9 +33,10 @@ class Methods(Operators):
         result: Tensor = getattr(self.__array_namespace__(), name)(self, *arguments, **options)
         return result
 
-    def _along(self, axis: int | None) -> Methods:
-        """To NumPy, no axis means the flattened array, where the standard asks for one."""
-        return self.ravel() if axis is None and len(self.shape) != 1 else self
+    def _as_numpy(self, name: str, /, *arguments: Any, **options: Any) -> Tensor:
+        """`np.name(self, ...)`. The usual calls go round it, so that they need not load NumPy's functions."""
+        result: Tensor = getattr(np, name)(self, *arguments, **options)
+        return result
 
     @property
     def itemsize(self) -> int:
@@ -103,9 +105,22 @@ class Methods(Operators):
         """Each slice along an axis repeated, or each element if `axis` is None. See `fh.repeat`."""
         return self._call("repeat", repeats, axis=axis)
 
-    def take(self, indices: Operand, axis: int | None = None) -> Tensor:
+    def take(self, indices: Operand, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
         """The slices at `indices` along an axis. An index out of bounds is reported when the result is read."""
-        return self._along(axis)._call("take", indices, axis=axis)
+        return self._as_numpy("take", indices, axis, out, mode)
+
+    def put(self, indices: Operand, values: Operand, mode: str = "raise") -> None:
+        """Writes `values` to these places of the flattened tensor. See `fh.put`."""
+        self._as_numpy("put", indices, values, mode)
+
+    def choose(self, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+        """Each element from the choice whose number this tensor has there. See `fh.choose`."""
+        return self._as_numpy("choose", choices, out, mode)
+
+    def compress(self, condition: Operand, axis: int | None = None, out: Any = None) -> Tensor:
+        """The slices along an axis for which `condition` holds. See `fh.compress`."""
+        result: Tensor = self.__array_namespace__().compress(condition, self, axis, out)
+        return result
 
     def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
         """A read-only copy of the diagonal."""
@@ -132,82 +147,128 @@ class Methods(Operators):
 
     conjugate = conj
 
-    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    def clip(self, min: Operand | None = None, max: Operand | None = None, out: Any = None, **options: Any) -> Tensor:
         """A copy with each element limited to the given bounds."""
+        if out is not None or options:
+            return self._as_numpy("clip", min, max, out, **options)
         return self._call("clip", min=min, max=max)
 
-    def round(self, decimals: int = 0) -> Tensor:
+    def round(self, decimals: int = 0, out: Any = None) -> Tensor:
         """Each element rounded to `decimals` places, with a tie going to the even digit."""
-        if decimals == 0 or (decimals > 0 and self.dtype.kind in "iu"):
-            return self._call("round")
-        scale = 10.0 ** abs(decimals)
-        rounded = (self * scale).round() / scale if decimals > 0 else (self / scale).round() * scale
-        return rounded.astype(self.dtype, copy=False)
+        return self._as_numpy("round", decimals, out) if decimals or out is not None else self._call("round")
 
-    def sum(self, axis: Axes | None = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    def _reduced(self, name: str, axis: Any, keepdims: bool, options: dict[str, Any], **given: Any) -> Tensor:
+        """`given` has those of NumPy's arguments that ask for nothing when they are None."""
+        for key, value in given.items():
+            if value is not None:
+                options[key] = value
+        return (self._as_numpy if options else self._call)(name, axis=axis, keepdims=keepdims, **options)
+
+    def sum(
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        keepdims: bool = False,
+        **options: Any,
+    ) -> Tensor:
         """The sum over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        return self._call("sum", axis=axis, dtype=dtype, keepdims=keepdims)
+        return self._reduced("sum", axis, keepdims, options, dtype=dtype, out=out)
 
-    def prod(self, axis: Axes | None = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    def prod(
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        keepdims: bool = False,
+        **options: Any,
+    ) -> Tensor:
         """The product over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        return self._call("prod", axis=axis, dtype=dtype, keepdims=keepdims)
+        return self._reduced("prod", axis, keepdims, options, dtype=dtype, out=out)
 
-    def mean(self, axis: Axes | None = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    def mean(
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        keepdims: bool = False,
+        **options: Any,
+    ) -> Tensor:
         """The mean over the given axes, or over all. With `dtype`, the elements and the result are converted to it."""
-        return self._statistic("mean", dtype, axis=axis, keepdims=keepdims)
+        return self._reduced("mean", axis, keepdims, options, dtype=dtype, out=out)
 
     def std(
-        self, axis: Axes | None = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Any,
     ) -> Tensor:
         """The standard deviation, with the count less `ddof` as the divisor."""
-        return self._statistic("std", dtype, axis=axis, correction=ddof, keepdims=keepdims)
+        return self._reduced("std", axis, keepdims, options, dtype=dtype, out=out, ddof=ddof or None)
 
     def var(
-        self, axis: Axes | None = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Any = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Any,
     ) -> Tensor:
         """The variance, with the count less `ddof` as the divisor."""
-        return self._statistic("var", dtype, axis=axis, correction=ddof, keepdims=keepdims)
+        return self._reduced("var", axis, keepdims, options, dtype=dtype, out=out, ddof=ddof or None)
 
-    def _statistic(self, name: str, dtype: DTypeLike | None, **options: Any) -> Tensor:
-        if dtype is None:
-            return self._call(name, **options)
-        return self.astype(dtype, copy=False)._call(name, **options).astype(dtype, copy=False)
-
-    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    def min(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """The smallest element over the given axes, or over all."""
-        return self._call("min", axis=axis, keepdims=keepdims)
+        return self._reduced("min", axis, keepdims, options, out=out)
 
-    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    def max(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """The largest element over the given axes, or over all."""
-        return self._call("max", axis=axis, keepdims=keepdims)
+        return self._reduced("max", axis, keepdims, options, out=out)
 
-    def all(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    def all(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether every element is true, over the given axes or over all."""
-        return self._call("all", axis=axis, keepdims=keepdims)
+        return self._reduced("all", axis, keepdims, options, out=out)
 
-    def any(self, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    def any(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether some element is true, over the given axes or over all."""
-        return self._call("any", axis=axis, keepdims=keepdims)
+        return self._reduced("any", axis, keepdims, options, out=out)
 
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    def argmin(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         """The index of the first smallest element, in the flattened tensor if `axis` is None."""
-        return self._call("argmin", axis=axis, keepdims=keepdims)
+        return self._reduced("argmin", axis, keepdims, {}, out=out)
 
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    def argmax(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         """The index of the first largest element, in the flattened tensor if `axis` is None."""
-        return self._call("argmax", axis=axis, keepdims=keepdims)
+        return self._reduced("argmax", axis, keepdims, {}, out=out)
 
-    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:
         """The running sum along an axis, or along the flattened tensor if `axis` is None."""
-        return self._along(axis)._call("cumulative_sum", axis=axis, dtype=dtype)
+        return self._as_numpy("cumsum", axis, dtype, out)
 
-    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:
         """The running product along an axis, or along the flattened tensor if `axis` is None."""
-        return self._along(axis)._call("cumulative_prod", axis=axis, dtype=dtype)
+        return self._as_numpy("cumprod", axis, dtype, out)
 
-    def argsort(self, axis: int | None = -1) -> Tensor:
+    def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
         """The order that sorts it, which is always stable."""
-        return self._along(axis)._call("argsort", axis=-1 if axis is None else axis)
+        return self._call("argsort", axis=axis)
+
+    def partition(self, kth: Axes, axis: int = -1, kind: str = "introselect") -> None:
+        """Partitions in place, as NumPy's method does. `fh.partition` gives a copy."""
+        self._as_numpy("copyto", self._call("partition", kth, operator.index(axis), kind))
+
+    def argpartition(self, kth: Axes, axis: int | None = -1, kind: str = "introselect") -> Tensor:
+        """The order that partitions it. See `fh.argpartition`."""
+        return self._call("argpartition", kth, axis, kind)
 
     def searchsorted(self, v: Operand, side: str = "left", sorter: Operand | None = None) -> Tensor:
         """Where each element of `v` would go in this vector, which is ascending or which `sorter` makes so."""

@@ -237,7 +237,8 @@ class Operators(Pointer):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         """Runs a ufunc as the matching op. NumPy's own operators arrive here too, so its operands follow the tensor."""
-        if not all(isinstance(x, _OPERANDS) for x in inputs):
+        operands = inputs[::2] if method in ("at", "reduceat") else inputs  # Their second is an index.
+        if not all(isinstance(x, _OPERANDS) for x in operands):
             return NotImplemented
         return interop.call_ufunc(self.__array_namespace__(), ufunc, method, inputs, options)
 

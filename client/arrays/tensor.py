@@ -337,7 +337,7 @@ class Tensor(Array, Mutation):
         """Writes `value` to every element, as `self[...] = value` does."""
         self[...] = value
 
-    def sort(self, axis: int = -1) -> None:
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
         """Sorts in place, as NumPy's method does. `fh.sort` gives a sorted copy."""
         self[...] = self._call("sort", axis=axis)
 
@@ -440,6 +440,12 @@ def covered_root(x: object) -> Value | None:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._root is not None
+
+
+def write_at(tensor: Tensor, op: Op, value: Any, key: Key, arrays: Sequence[Any], **attrs: Any) -> None:
+    """Changes the tensor by an op that takes the operands and attributes of `indexing.assign`."""
+    tensor._check_write(None)
+    tensor._write(op, [apply.as_operand(value)], [apply.as_operand(x) for x in arrays], key=key, **attrs)
 
 
 def outdate_views(root: Tensor, keep: Callable[[Value | None], bool]) -> None:

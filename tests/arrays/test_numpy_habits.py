@@ -80,7 +80,6 @@ def test_variables_have_the_methods_too(expression):
     ("mistake", "words"),
     [
         (np.array2string, "numpy.array2string does not run"),
-        (lambda x: np.sum(x, where=True), "numpy.sum .*where"),
     ],
 )
 def test_the_rest_of_numpy_is_refused_by_name(mistake, words):

@@ -67,6 +67,8 @@ def function(xp, name):
         return lambda x, key: x[key]
     if name == "assign":
         return functools.partial(assigned, xp)
+    if name in rows_pointwise.WRITING:
+        return functools.partial(rows_pointwise.written, xp, name)
     return functools.reduce(getattr, name.split("."), xp)
 
 
@@ -136,7 +138,7 @@ def error_kind(error):
 
 
 def depends_on_values(name, error):
-    picks = name in ("gather", "take", "take_along_axis") and type(error) is IndexError
+    picks = name in ("gather", "take", "take_along_axis", *rows_pointwise.WRITING) and type(error) is IndexError
     return picks or any(words in str(error) for words in LATE)
 
 
@@ -156,6 +158,9 @@ def check(name, call, device=TASK_0, rounded=ROUNDED, aligned=lambda name, resul
                 fh.fetch(run()) if depends_on_values(name, expected) else run()
             return
         results = run()
+    if type(expected) is bool:
+        assert results is expected
+        return
     if not isinstance(expected, tuple | list):
         expected, results = [expected], [results]
     elif name == "histogramdd":  # Its edges are a list within the pair.

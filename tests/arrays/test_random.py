@@ -1,6 +1,7 @@
 """`fh.random`: what is drawn, where, and that it can be drawn again."""
 
 import copy
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -26,6 +27,32 @@ DRAWS = {
     "integers bool": lambda rng: rng.integers(1, size=9, dtype=bool, endpoint=True),
     "permutation": lambda rng: rng.permutation(9),
     "permutation array": lambda rng: rng.permutation(np.eye(3, 5, dtype=np.int8), axis=-1),
+    "binomial arrays": lambda rng: rng.binomial([5, 9], [[0.2], [0.7]]),
+    "poisson scalar": lambda rng: rng.poisson(),
+    "standard_gamma float32": lambda rng: rng.standard_gamma(np.float32(2), (2, 0), np.float32),
+    "standard_exponential inverse": lambda rng: rng.standard_exponential(3, method="inv"),
+    "multinomial batch": lambda rng: rng.multinomial([[3], [8]], [[0.5, 0.5, 0], [0.1, 0.2, 0.7]], (4, 2, 2)),
+    "multivariate_normal": lambda rng: rng.multivariate_normal([0, 1], np.eye(2), (3, 1)),
+    "choice scalar": lambda rng: rng.choice(1000),
+    "choice weighted": lambda rng: rng.choice(np.eye(2, 3), (4, 1), p=[0.2, 0.3, 0.5], axis=1),
+    "choice distinct": lambda rng: rng.choice(10**12, (2, 2), replace=False),
+    "choice distinct weighted": lambda rng: rng.choice([0.5, 1.5, 2.5], None, False, [0.2, 0.3, 0.5]),
+    "choice of none": lambda rng: rng.choice([], 0),
+    "permuted": lambda rng: rng.permuted(np.eye(3, 5), axis=1),
+}
+PARAMETERS = {
+    **dict.fromkeys(["standard_cauchy", "standard_exponential", "standard_normal"], ()),
+    **dict.fromkeys(["chisquare", "exponential", "pareto", "poisson", "power", "rayleigh"], (2.5,)),
+    **dict.fromkeys(["standard_gamma", "standard_t", "weibull", "zipf"], (2.5,)),
+    **dict.fromkeys(["beta", "f", "gamma", "gumbel", "laplace", "logistic", "lognormal"], (1.5, 4)),
+    **dict.fromkeys(["noncentral_chisquare", "vonmises", "wald"], (1.5, 4)),
+    **dict.fromkeys(["geometric", "logseries"], (0.4,)),
+    **dict.fromkeys(["binomial", "negative_binomial"], (9, 0.3)),
+    **dict.fromkeys(["hypergeometric", "noncentral_f", "triangular"], (5, 7, 8)),
+    "dirichlet": ([0.5, 2, 3],),
+    "multinomial": (9, [0.2, 0.3, 0.5]),
+    "multivariate_hypergeometric": ([4, 9, 2], 6),
+    "multivariate_normal": ([1, -2], [[2, 1], [1, 4]]),
 }
 
 
@@ -47,6 +74,92 @@ def test_draws_follow_their_distributions(device):
     assert set(rng.integers(2, 5, n, endpoint=True).tolist()) == {2, 3, 4, 5}
     order = rng.permutation(50).tolist()
     assert order != sorted(order) == list(range(50))
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_distribution_is_numpys_with_host_or_tensor_parameters(device, name):
+    ours, theirs = (getattr(kind, name) for kind in (fh.random.Generator, np.random.Generator))
+    if parameters := inspect.signature(theirs).parameters if np.lib.NumpyVersion(np.__version__) >= "2.4.0" else None:
+        assert list(inspect.signature(ours).parameters) == list(parameters)
+    wanted = theirs(np.random.default_rng(0), *PARAMETERS[name], size=4000)
+    for given in (PARAMETERS[name], [fh.asarray(x, device=device) for x in PARAMETERS[name]]):
+        found = ours(fh.random.default_rng(1, device), *given, size=4000).numpy()
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        assert stats.ks_2samp(found, wanted, method="asymp").pvalue.min() > 1e-6
+
+
+def test_each_draw_has_its_own_parameters(device):
+    rng, rates = fh.random.default_rng(0), fh.arange(40_000, device=device).reshape(2, -1) % 2 * 1000
+    assert np.array_equal(rng.poisson(rates, (2, 2, 20_000)).numpy() > 0, [rates.numpy() > 0] * 2)
+    counts, certain = fh.arange(20_000, device=device), fh.eye(3, device=device)[:, None]
+    assert np.array_equal(rng.multinomial(counts, certain).numpy(), (counts[:, None] * certain).numpy())
+
+
+def test_a_multivariate_normal_has_its_covariance(device):
+    cov = np.array([[2, -1, 0], [-1, 1, 0], [0, 0, 0.0]])
+    for given, method in ((cov, "svd"), (fh.asarray(cov, device=device), "eigh"), (cov + np.eye(3), "cholesky")):
+        found = fh.random.default_rng(0, device).multivariate_normal([0, 5, 9], given, 20_000, method=method).numpy()
+        np.testing.assert_allclose(np.cov(found.T), np.asarray(given), atol=0.15)
+    with pytest.warns(RuntimeWarning, match="semidefinite"):
+        fh.random.default_rng(0, device).multivariate_normal([0, 0, 0], -cov)
+
+
+def test_choice_follows_its_probabilities(device):
+    rng, p = fh.random.default_rng(0, device), np.array([0, 0.1, 0, 0.6, 0.3, 0])
+    counts = np.bincount(rng.choice(6, 20_000, p=fh.asarray(p, device=device)).numpy(), minlength=6)
+    assert not counts[p == 0].any() and stats.chisquare(counts[p > 0], 20_000 * p[p > 0]).pvalue > 1e-6
+    assert sorted(rng.choice(6, 3, replace=False, p=p).tolist()) == [1, 3, 4]
+    # Few are taken, so the odds hardly change on the way.
+    heavy = rng.choice(100_000, 1000, replace=False, p=np.tile([0.1, 0.9], 50_000) / 50_000).numpy()
+    assert len(set(heavy)) == 1000 and 850 < np.sum(heavy % 2) < 950
+
+
+@pytest.mark.parametrize("length", [2000, 3000, 8000, 10**15])
+def test_choice_without_replacement_is_even_and_in_random_order(device, length):
+    found = fh.random.default_rng(0, device).choice(length, 2000, replace=False).numpy()
+    assert len(set(found)) == 2000 and 0 <= found.min() < found.max() < length
+    assert min(stats.kstest(half / length, "uniform").pvalue for half in np.split(found, 2)) > 1e-6
+
+
+def test_shuffle_moves_whole_slices_in_place_and_permuted_each_line_alone(device):
+    rng, grid = fh.random.default_rng(0), np.arange(200).reshape(10, 20)
+    x, variable = fh.asarray(grid, device=device), fh.Variable(grid, device=device)
+    assert rng.shuffle(x[1:].T) is rng.shuffle(variable, axis=1) is None
+    assert x[0].tolist() == list(range(20))
+    for found in (x.numpy()[1:], variable.numpy()[1:]):
+        assert (
+            len(np.unique(found % 20, axis=0)) == 1 and (np.sort(found) == grid[1:]).all() != (found == grid[1:]).all()
+        )
+    assert rng.permuted(grid, axis=1, out=x) is x
+    assert len(np.unique(x.numpy() % 20, axis=0)) == 10 and (np.sort(x.numpy()) == grid).all()
+    mixed = rng.permuted(x).numpy()
+    assert (np.sort(mixed, None) == grid.ravel()).all() and (np.sort(mixed) != grid).any()
+
+
+def test_out_gets_the_draw(device):
+    x = fh.zeros((2, 3), device=device)
+    assert fh.random.default_rng(0).standard_normal(out=x) is x
+    assert x.tolist() == fh.random.default_rng(0, device).standard_normal((2, 3)).tolist()
+
+
+def test_a_pools_draws_ignore_its_options_and_its_tasks(shared_ctx):
+    def draws(pool):
+        rng, shapes = fh.random.default_rng(3, pool), fh.arange(1, 301, device=pool)[:, None] * np.ones(150)
+        found = [
+            *(rng.gamma(shapes), rng.poisson(3, (3, 20_000)), rng.dirichlet(shapes[:70, 0], 999)),
+            *(rng.multinomial(shapes.astype(int).T, [0.5, 0.5]), rng.multinomial(99, shapes[:, 0] / 45150)),
+            rng.choice(300, 999, p=shapes[:, 0] / 45150),
+            *(
+                rng.choice(shapes, 9, False, shapes[:, 0] / 45150),
+                rng.choice(10**9, 999, False),
+                rng.permuted(shapes, axis=0),
+            ),
+        ]
+        assert pool.stats().gathers == {}
+        return [x.tobytes() for x in fh.fetch(found)]
+
+    first = draws(shared_ctx.pool(TASK_0, split_bytes=1 << 40))
+    assert first == draws(shared_ctx.pool(blocks=7, split_bytes=0)) == draws(shared_ctx.pool(split_bytes=5000))
 
 
 def test_the_width_of_narrow_integer_bounds_does_not_wrap(device):
@@ -112,6 +225,22 @@ def test_threads_that_share_a_generator_make_each_draw_once(ctx):
         (lambda rng: rng.integers(257, dtype=np.uint8), ValueError),
         (lambda rng: rng.integers(3, dtype=float), TypeError),
         (lambda rng: rng.permutation([1, 2], axis=1), np.exceptions.AxisError),
+        (lambda rng: rng.gamma([1, -1]), ValueError),
+        (lambda rng: rng.beta([1, 2], [1, 2, 3]), ValueError),
+        (lambda rng: rng.poisson([1, 2], 3), ValueError),
+        (lambda rng: rng.binomial(np.ones(2), 0.5), TypeError),
+        (lambda rng: rng.standard_normal(2, int), TypeError),
+        (lambda rng: rng.standard_normal(out=np.zeros(2, np.float32)), TypeError),
+        (lambda rng: rng.multinomial(3, [0.9, 0.9, 0]), ValueError),
+        (lambda rng: rng.dirichlet(np.ones((2, 2))), ValueError),
+        (lambda rng: rng.multivariate_normal([0, 0], np.eye(3)), ValueError),
+        (lambda rng: rng.multivariate_normal([0, 0], -np.eye(2), check_valid="raise"), ValueError),
+        (lambda rng: rng.choice(0), ValueError),
+        (lambda rng: rng.choice(2.5), ValueError),
+        (lambda rng: rng.choice(3, 4, replace=False), ValueError),
+        (lambda rng: rng.choice(2, p=[0.5, 0.6]), ValueError),
+        (lambda rng: rng.choice(3, p=[0.5, 0.5]), ValueError),
+        (lambda rng: rng.choice(2, 2, False, [1, 0]), ValueError),
     ],
 )
 def test_a_mistake_raises_at_once_as_in_numpy(device, mistake, kind):
@@ -122,7 +251,9 @@ def test_a_mistake_raises_at_once_as_in_numpy(device, mistake, kind):
 
 def test_a_bad_value_in_a_tensor_raises_where_the_draw_is_read(device):
     rng, x = fh.random.default_rng(0), fh.asarray([1, -1], device=device)
-    for draw in (rng.normal(0, x), rng.uniform(0, x), rng.integers(x)):
+    weighted = rng.choice(2, p=x + x * x / 2), rng.choice(2, 2, False, (x + 1) / 2), rng.multinomial(3, x)
+    spread = rng.multivariate_normal(x, x * np.eye(2))
+    for draw in (rng.normal(0, x), rng.uniform(0, x), rng.integers(x), rng.poisson(x), *weighted, spread):
         with pytest.raises(fh.errors.InvalidArgumentError):
             draw.numpy()
 

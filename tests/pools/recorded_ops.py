@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import op_rows_nn
-from autodiff import gradient_rows, gradient_rows_linalg
+from autodiff import gradient_rows, gradient_rows_linalg, gradient_rows_pointwise
 from pools.thread_team import Split, perform, same_bits
 
 import farhand as fh
@@ -20,14 +20,15 @@ from farhand.protos import forms
 
 import op_rows
 import op_rows_linalg
+import rows_pointwise
 from programs.run import check, on_devices
 from support import CLIENT
 
-TABLE = op_rows.TABLE | op_rows_linalg.TABLE | op_rows_nn.TABLE
-ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows.EAGER_ROWS
+TABLE = op_rows.TABLE | op_rows_linalg.TABLE | op_rows_nn.TABLE | rows_pointwise.TABLE
+ROWS = gradient_rows.ROWS | gradient_rows_linalg.ROWS | gradient_rows.EAGER_ROWS | gradient_rows_pointwise.ROWS
 ROUNDED = {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod", "matmul", "einsum"}
 ROUNDED |= {"matmul_in_place", "pow_in_place", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy"}
-
+ROUNDED |= {"ufunc.reduce", "ufunc.accumulate", "ufunc.reduceat", "ufunc.at"}
 ROUNDED |= {"nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nancumsum", "nancumprod"}
 ROUNDED.add("sliding_dot")
 

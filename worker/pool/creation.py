@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops import random
-from farhand.ops.base import Meta, meta
+from farhand.ops.base import Meta, Shape, meta
 from farhand.ops.layouts import Cuts
 from farhand.worker.pool import layout, shapes, sorting
 from farhand.worker.pool.jobs import Job, algorithm
@@ -83,23 +84,47 @@ def _triangle(job: Job) -> Any:
     )
 
 
-def _drawn(job: Job, first: int, end: int, size: int, parameters: list[Any]) -> NDArray[Any]:
-    """These places of the flat result. The parameters cover whole runs."""
-    (key, counter, *_), attrs, runs = job.operands, job.attrs, []
-    for run in range(first // DRAW_RUN, -(-end // DRAW_RUN)):
-        start, stop = run * DRAW_RUN, min((run + 1) * DRAW_RUN, size)
-        stream = random.stream(key, counter, run)
+def _run_of(each: Shape) -> int:
+    """How many draws of that shape one stream gives."""
+    return max(DRAW_RUN // math.prod(each), 1)
+
+
+def _drawn(job: Job, first: int, end: int, line: Shape, parameters: list[Callable[[int, int], Any]]) -> NDArray[Any]:
+    """These of all the draws, which lie along the first axis of `line`. The parameters cover whole runs."""
+    (key, counter, *_), attrs, length, runs = job.operands, job.attrs, _run_of(line[1:]), []
+    for run in range(first // length, -(-end // length)):
+        start, stop = run * length, min((run + 1) * length, line[0])
+        stream, given = random.stream(key, counter, run), [rows(start, stop) for rows in parameters]
         if job.op is random.permutation:
             found = stream.integers(0, 2**64, stop - start, np.uint64)
         elif job.op is random.unit:
             found = stream.random(stop - start, attrs["dtype"])
         elif job.op is random.standard_normal:
             found = stream.standard_normal(stop - start)
+        elif job.op is random.integers:
+            found = stream.integers(given[0], given[1], stop - start, attrs["dtype"], attrs["endpoint"])
         else:
-            ends = [x.rows(start, stop) if type(x) is Part else x[start:stop] if np.ndim(x) else x for x in parameters]
-            found = stream.integers(ends[0], ends[1], stop - start, attrs["dtype"], attrs["endpoint"])
+            found = random.sample(stream, given, (stop - start,), name=attrs["name"], options=attrs["options"])
         runs.append(found[max(first - start, 0) : end - start])
     return np.concatenate(runs)
+
+
+def _for_draws(team: Team, x: Any, core: int, batch: Shape, cuts: Cuts | None) -> Callable[[int, int], Any]:
+    """Gives a parameter for a range of this task's draws. With no `cuts`, it makes them all."""
+    shape = getattr(x, "shape", ())
+    if len(shape) == core:
+        same = layout.gather(team, x)
+        return lambda start, stop: same
+    own = shape[len(shape) - core :]
+    flat_shape = (math.prod(batch), *own)
+    if cuts is None:
+        flat = np.broadcast_to(layout.gather(team, x), batch + own).reshape(flat_shape)
+        return lambda start, stop: flat[start:stop]
+    axis = team.options.axis_of(batch)
+    wide = shapes.stretched(team, x, batch + own, axis, shapes.cuts_for(team, [x], batch + own, axis))
+    part = layout.align(team, shapes.reshaped(team, wide, flat_shape, 0), 0, cuts)
+    part.compute()
+    return part.rows
 
 
 def _check(job: Job) -> None:
@@ -119,31 +144,30 @@ def _check(job: Job) -> None:
 @algorithm("random")
 def _random(job: Job) -> Any:
     team, result, axis = job.team, job.result, job.plan.results[0]
-    size, parameters = result.size, job.operands[2:] if job.op is random.integers else []
     if job.op in (random.unit, random.standard_normal):
         _check(job)
-    if not size:
+    if not result.size:
         return np.empty(result.shape, result.dtype)
+    cores = random.core_axes(job.attrs.get("name"))
+    given = list(zip(job.operands[2:], cores, strict=True)) if job.op in (random.integers, random.draw) else []
+    batch, each = (result.shape[:-1], result.shape[-1:]) if any(cores) else (result.shape, ())
+    size, run = math.prod(batch), _run_of(each)
+    cuts: Cuts | None
     if axis is None:
-        flat = [
-            np.broadcast_to(layout.gather(team, x), result.shape).ravel() if getattr(x, "ndim", 0) else x
-            for x in parameters
-        ]
-        [found] = team.agreed(lambda: _drawn(job, 0, size, size, flat))
-        return np.argsort(found, stable=True) if job.op is random.permutation else found.reshape(result.shape)
-    if any(getattr(x, "ndim", 0) for x in parameters):
-        cuts = tuple([min(-(-at // DRAW_RUN) * DRAW_RUN, size) for at in team.default_cuts(size)])
-        rows = team.default_cuts(result.shape[axis])
-        wide = [shapes.stretched(team, x, result.shape, axis, rows) if getattr(x, "ndim", 0) else x for x in parameters]
-        parameters = [
-            layout.align(team, shapes.reshaped(team, x, (size,)), 0, cuts) if type(x) is Part else x for x in wide
-        ]
-    elif math.prod(result.shape[:axis]) == 1:
-        cuts = tuple([at * (size // result.shape[axis]) for at in team.default_cuts(result.shape[axis])])
+        cuts = None
+    elif any(getattr(x, "ndim", 0) > core for x, core in given):
+        cuts = tuple([min(-(-at // run) * run, size) for at in team.default_cuts(size)])
+    elif axis < len(batch) and math.prod(batch[:axis]) == 1:
+        cuts = tuple([at * (size // batch[axis]) for at in team.default_cuts(batch[axis])])
     else:
         cuts = team.default_cuts(size)
+    parameters = [_for_draws(team, x, core, batch, cuts) for x, core in given]
+    rows = functools.partial(_drawn, job, line=(size, *each), parameters=parameters)
+    if axis is None or cuts is None:
+        [found] = team.agreed(lambda: rows(0, size))
+        return np.argsort(found, stable=True) if job.op is random.permutation else found.reshape(result.shape)
     dtype = np.dtype(np.uint64) if job.op is random.permutation else result.dtype
-    line = _made(team, meta((size,), dtype), 0, cuts, lambda start, stop: _drawn(job, start, stop, size, parameters))
+    line = _made(team, meta((size, *each), dtype), 0, cuts, rows)
     if job.op is random.permutation:
         return sorting.sample_sort(team, line, with_order=True)[1]
     return layout.align(

@@ -25,6 +25,7 @@ from farhand.worker.pool.part import Part, cut, resized
 from farhand.worker.pool.team import Team
 
 Combine = Callable[[Any, Any], Any]
+_Targets = Sequence[tuple[NDArray[Any], int, int]]  # For each block, where its result goes, and its start and stop.
 _NARROW = 64  # NumPy is slow to add rows that are shorter than this, so then so many are laid side by side.
 _COMBINERS: dict[str, np.ufunc] = {
     "min": np.minimum,
@@ -271,7 +272,7 @@ def _by_summaries(job: Job, x: Part, axes: tuple[int, ...]) -> Any:
     return _in_tiles(job, summarize, reducer.combine, reducer.finish)
 
 
-def _passed_on(team: Team, advance: Callable[[Summary], Summary]) -> None:
+def passed_on(team: Team, advance: Callable[[Summary], Summary]) -> None:
     """Each task in turn makes the next one's carry from its own. The first task's is empty."""
     carry: Summary = []
     for rank in range(team.size):
@@ -282,9 +283,9 @@ def _passed_on(team: Team, advance: Callable[[Summary], Summary]) -> None:
         carry = team.swap(letters).get(rank, carry)
 
 
-def _running_sums(team: Team, read: Reader, axis: int, blocks: Sequence[tuple[NDArray[Any], int, int]]) -> None:
+def _each_then_carry(ufunc: np.ufunc, team: Team, read: Reader, axis: int, blocks: _Targets) -> None:
     for out, start, stop in blocks:
-        missing.accumulate(np.add, read(start, stop), axis, out)
+        missing.accumulate(ufunc, read(start, stop), axis, out)
     carries = []
 
     def advance(carry: Summary) -> Summary:
@@ -292,43 +293,49 @@ def _running_sums(team: Team, read: Reader, axis: int, blocks: Sequence[tuple[ND
         for out, start, stop in blocks:
             carries.append(carry)
             last = cut(out, axis, stop - start - 1, stop - start)
-            carry = [carry[0] + last if carry else last.copy()]
+            carry = [ufunc(carry[0], last) if carry else last.copy()]
         return carry
 
-    _passed_on(team, advance)
+    passed_on(team, advance)
     for (out, _, _), before in zip(blocks, carries, strict=True):
         if before:
-            np.add(before[0], out, out=out)
+            ufunc(before[0], out, out=out)
 
 
-def _running_products(team: Team, read: Reader, axis: int, blocks: Sequence[tuple[NDArray[Any], int, int]]) -> None:
-    """One block after another, since a block's own product may overflow where the running one does not."""
-
+def _one_after_another(ufunc: np.ufunc, team: Team, read: Reader, axis: int, blocks: _Targets) -> None:
     def advance(carry: Summary) -> Summary:
         for out, start, stop in blocks:
             rows = np.concatenate([*carry, read(start, stop)], axis, dtype=out.dtype, casting="unsafe")
-            rows = np.multiply.accumulate(np.ascontiguousarray(rows), axis, out.dtype)
+            rows = ufunc.accumulate(np.ascontiguousarray(rows), axis, out.dtype)
             out[...] = cut(rows, axis, len(carry), rows.shape[axis])
             carry = [cut(out, axis, stop - start - 1, stop - start)]
         return carry
 
-    _passed_on(team, advance)
+    passed_on(team, advance)
 
 
-@algorithm("scan")
-def _scan(job: Job) -> Any:
+def scanned(job: Job, ufunc: np.ufunc, *, in_order: bool) -> Part:
+    """`ufunc.accumulate` along the split axis. Unless `in_order` is true, each block starts by itself."""
     team, [x], result = job.team, job.operands, job.result
-    is_sum, axis, (start, stop) = job.op.name.endswith("sum"), x.axis, team.span(x.cuts)
+    axis, (start, stop) = x.axis, team.span(x.cuts)
     rows = team.empty(resized(result.shape, axis, stop - start), result.dtype)
     blocks = [(cut(rows, axis, a - start, b - start), a, b) for a, b in team.own_blocks(x.cuts)]
     plain = reader(x, job.call.operands[0])
 
     def filled(start: int, stop: int) -> NDArray[Any]:
-        return missing_summaries.without_nans(plain(start, stop), not is_sum)
+        return missing_summaries.without_nans(plain(start, stop), ufunc is np.multiply)
 
-    (_running_sums if is_sum else _running_products)(team, filled if "nan" in job.op.name else plain, axis, blocks)
-    if not job.attrs["include_initial"]:
+    running = _one_after_another if in_order else _each_then_carry
+    running(ufunc, team, filled if "nan" in job.op.name else plain, axis, blocks)
+    if not job.attrs.get("include_initial"):
         return Part(result.shape, result.dtype, axis, x.cuts, [(start, rows)])
     cuts = (0, *(at + 1 for at in x.cuts[1:]))
-    first = [(0, np.full(resized(result.shape, axis, 1), not is_sum, result.dtype))] * (0 in team.blocks)
+    first = [(0, np.full(resized(result.shape, axis, 1), ufunc.identity, result.dtype))] * (0 in team.blocks)
     return Part(result.shape, result.dtype, axis, cuts, [*first, (start + 1, rows)])
+
+
+@algorithm("scan")
+def _scan(job: Job) -> Any:
+    # A block's own product may overflow where the running one does not.
+    is_sum = job.op.name.endswith("sum")
+    return scanned(job, np.add if is_sum else np.multiply, in_order=not is_sum)

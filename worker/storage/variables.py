@@ -234,7 +234,7 @@ def _decay_and_add(xp: Any, array: Any, value: Any, *, decay: float) -> None:
 
 
 def _scatter_add(xp: Any, array: Any, rows: Any, values: Any) -> None:
-    xp.add.at(array, rows, values)
+    xp.add.at(array, rows, indexing.stretched_for(array, rows, values))
 
 
 def _add_rows(xp: Any, array: Any, sign: int, *parts: Any) -> None:

@@ -3,7 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from farhand._numpy.pointwise import calls
+from farhand._numpy.pointwise import calls, choosing, elements, methods, reductions
+from farhand._numpy.pointwise.choosing import choose, piecewise, select
+from farhand._numpy.pointwise.elements import (
+    allclose,
+    angle,
+    around,
+    array_equal,
+    array_equiv,
+    fix,
+    i0,
+    isclose,
+    iscomplex,
+    iscomplexobj,
+    isneginf,
+    isposinf,
+    isreal,
+    isrealobj,
+    nan_to_num,
+    packbits,
+    real_if_close,
+    sinc,
+    unpackbits,
+)
+from farhand._numpy.pointwise.reductions import amax, amin, cumprod, cumsum
 from farhand._numpy.pointwise.ufuncs import (
     absolute,
     arccos,
@@ -46,9 +69,14 @@ from farhand._numpy.pointwise.ufuncs import (
     true_divide,
     vecmat,
 )
+from farhand._numpy.pointwise.writes import copyto, fill_diagonal, place, put, put_along_axis, putmask
 
 __all__ = [
     "absolute",
+    "allclose",
+    "amax",
+    "amin",
+    "angle",
     "arccos",
     "arccosh",
     "arcsin",
@@ -56,15 +84,24 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "around",
+    "array_equal",
+    "array_equiv",
     "bitwise_count",
     "bitwise_not",
     "cbrt",
+    "choose",
     "conjugate",
+    "copyto",
+    "cumprod",
+    "cumsum",
     "deg2rad",
     "degrees",
     "divmod",
     "exp2",
     "fabs",
+    "fill_diagonal",
+    "fix",
     "float_power",
     "fmax",
     "fmin",
@@ -72,7 +109,15 @@ __all__ = [
     "frexp",
     "gcd",
     "heaviside",
+    "i0",
     "invert",
+    "isclose",
+    "iscomplex",
+    "iscomplexobj",
+    "isneginf",
+    "isposinf",
+    "isreal",
+    "isrealobj",
     "lcm",
     "ldexp",
     "left_shift",
@@ -80,14 +125,36 @@ __all__ = [
     "matvec",
     "mod",
     "modf",
+    "nan_to_num",
+    "packbits",
+    "piecewise",
+    "place",
     "power",
+    "put",
+    "put_along_axis",
+    "putmask",
     "rad2deg",
     "radians",
+    "real_if_close",
     "right_shift",
     "rint",
+    "select",
+    "sinc",
     "spacing",
     "true_divide",
+    "unpackbits",
     "vecmat",
 ]
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}
-UFUNC_METHODS: dict[str, Callable[..., Any]] = {"__call__": calls.call}
+TRANSLATIONS: dict[str, Callable[..., Any]] = reductions.TRANSLATIONS | {
+    "clip": elements.clip,
+    "round": around,
+    "take": choosing.take,
+}
+UFUNC_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": calls.call,
+    "accumulate": methods.accumulate,
+    "at": methods.at,
+    "outer": methods.outer,
+    "reduce": methods.reduce,
+    "reduceat": methods.reduceat,
+}

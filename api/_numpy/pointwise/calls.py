@@ -79,6 +79,14 @@ def as_array(x: Any) -> Any:
     return xp.asarray(x) if nesting.holds_tensors(x) else np.asarray(x)
 
 
+def as_indices(name: str, indices: Any) -> Any:
+    """As int64. NumPy takes bools as 0 and 1 here, and converts any of Python's own numbers."""
+    given = as_array(indices)
+    if isinstance(indices, Array | np.ndarray) and given.dtype.kind not in "biu":
+        raise TypeError(f"{name} needs integer indices, not {given.dtype}")
+    return given.astype(np.int64, copy=False) if isinstance(given, Tensor) else np.asarray(given, np.int64)
+
+
 def kind_of(x: Any) -> Any:
     """What `as_array` gave, as `ufunc.resolve_dtypes` takes it."""
     if isinstance(x, bool):
@@ -144,54 +152,49 @@ def _harmless(ufunc: np.ufunc, inputs: Sequence[Any], where: Any) -> list[Any]:
 
 
 def call(
-    ufunc: np.ufunc,
-    /,
-    *inputs: Any,
-    out: Any = None,
-    where: Any = True,
-    dtype: Any = None,
-    signature: Any = None,
-    casting: Any = "same_kind",
-    order: Any = "K",
-    subok: bool = True,
-    **core: Any,
+    ufunc: np.ufunc, /, *inputs: Any, out: Any = None, dtype: Any = None, signature: Any = None, **options: Any
 ) -> Any:
-    """Without `out`, elements that `where` leaves out are zero. No value depends on `order` or `subok`."""
-    name = ufunc.__name__
-    unknown = core.keys() - ({"axes", "axis", "keepdims"} if ufunc in _PRODUCTS else set())
-    if unknown or (where is not True and ufunc in _PRODUCTS):
-        raise TypeError(f"{name} takes no {min(unknown, default='where')}=")
-    targets = out if isinstance(out, tuple) else (out,) * (ufunc.nout if out is None or out is ... else 1)
-    if len(targets) != ufunc.nout:
+    name, operands = ufunc.__name__, list(inputs)
+    core = {key: options.pop(key) for key in ("axes", "axis", "keepdims") if key in options and ufunc in _PRODUCTS}
+    if dtype is not None or signature is not None or "casting" in options:
+        operands = _in_loop(ufunc, operands, dtype, signature, options.get("casting", "same_kind"))
+    if (where := options.get("where", True)) is not True:
+        if ufunc in _PRODUCTS:
+            raise TypeError(f"{name} takes no where=")
+        like = next((x for x in (*operands, outputs.only(out)) if isinstance(x, Array)), where)
+        options["where"] = outputs.as_mask(name, where, like)
+        operands = _harmless(ufunc, operands, options["where"])
+    return finish(name, [_on_core_axes(ufunc, operands, **core)] if core else _results(ufunc, operands), out, **options)
+
+
+def finish(name: str, results: list[Tensor], out: Any, **options: Any) -> Any:
+    """What a call returns, after storing its results. Without `out`, the elements that `where` leaves out are zero."""
+    if unknown := options.keys() - {"where", "casting", "order", "subok"}:  # No value depends on the last two.
+        raise TypeError(f"{name} takes no {min(unknown)}=")
+    targets = out if isinstance(out, tuple) else (out,) * (len(results) if out is None or out is ... else 1)
+    if len(targets) != len(results):
         kind = ValueError if isinstance(out, tuple) else TypeError
-        raise kind(f"{name} has {ufunc.nout} results, so out= must be a tuple of as many")
-    operands, mask = list(inputs), None
-    if dtype is not None or signature is not None or casting != "same_kind":
-        operands = _in_loop(ufunc, operands, dtype, signature, casting)
-    if where is not True:
-        tensors = [x for x in (*operands, where, *targets) if isinstance(x, Array)]
-        mask = outputs.as_mask(name, where, as_tensors(tensors[0] if tensors else where)[0])
-        operands = _harmless(ufunc, operands, mask)
-    results = [_on_core_axes(ufunc, operands, **core)] if core else _results(ufunc, operands)
+        raise kind(f"{name} has {len(results)} results, so out= must be a tuple of as many")
+    mask = None if (where := options.get("where", True)) is True else outputs.as_mask(name, where, results[0])
     given = [(result, x) for result, x in zip(results, targets, strict=True) if x is not None and x is not ...]
     for result, target in given:
-        outputs.check_room(name, result, target, casting, stretch=True)
+        outputs.check_room(name, result, target, options.get("casting", "same_kind"), stretch=True)
         if mask is not None and not stretches(mask.shape, target.shape):
             raise ValueError(f"{name}: where= has shape {mask.shape}, but the target has shape {target.shape}")
         if target.shape != given[0][1].shape:
             raise ValueError(f"{name}: the targets have different shapes, {given[0][1].shape} and {target.shape}")
-    if mask is not None and len(given) > 1:
-        mask = mask.copy()  # It may look into the first target.
-    found = []
-    for result, target in zip(results, targets, strict=True):
-        if target is None or target is ...:
-            if mask is not None:
-                result = as_scalar(xp.where(mask, result, result.dtype.type(0)))
-            if given and result.shape != given[0][1].shape:
-                result = xp.broadcast_to(result, given[0][1].shape).copy()
-            found.append(result if target is None else result[...])
-        else:
-            found.append(target)
+
+    def returned(result: Tensor, target: Any) -> Any:
+        if target is not None and target is not ...:
+            return target
+        if mask is not None:
+            result = as_scalar(xp.where(mask, result, result.dtype.type(0)))
+        if given and result.shape != given[0][1].shape:
+            result = xp.broadcast_to(result, given[0][1].shape).copy()
+        return result if target is None else result[...]
+
+    found = tuple(map(returned, results, targets))
+    mask = mask.copy() if mask is not None and len(given) > 1 else mask  # It may look into the first target.
     for result, target in given:
         outputs.write(target, result, mask)
-    return found[0] if ufunc.nout == 1 else tuple(found)
+    return found if len(found) > 1 else found[0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from farhand._namespace._arguments import as_tensors
 from farhand._namespace.elementwise import where as choose_between
+from farhand._namespace.manipulation import broadcast_to
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops.base import DType
@@ -24,7 +25,7 @@ def check_target(name: str, out: Any) -> None:
         raise TypeError(f"{name} writes to a tensor, a variable or a NumPy array, not to {type(out).__name__}")
 
 
-def as_mask(name: str, where: Any, like: Tensor) -> Tensor:
+def as_mask(name: str, where: Any, like: Any) -> Tensor:
     """A `where=` argument. As in NumPy, Python's own numbers count by their truth, and an array must be of bools."""
     [_, mask] = as_tensors(like, where)
     if mask.dtype.kind != "b" and isinstance(where, Array | np.ndarray):
@@ -37,21 +38,26 @@ def write(out: Any, values: Tensor, mask: Tensor | None = None) -> None:
     if isinstance(out, np.ndarray):
         np.copyto(out, np.asarray(values), "unsafe", True if mask is None else np.asarray(mask))
     elif mask is None:
-        out[...] = values if isinstance(out, Tensor) else values.astype(out.dtype, copy=False)
+        out[...] = values
+    elif not isinstance(out, Tensor):  # One update of only those elements, since others may be changing the rest.
+        mask = broadcast_to(mask, out.shape)
+        out[mask] = broadcast_to(values, out.shape)[mask] if values.ndim else values
     else:
         out[...] = choose_between(mask, values.astype(out.dtype, copy=False), out)
 
 
-def stored(name: str, result: Tensor, out: Any, casting: Any = "unsafe", *, stretch: bool = False) -> Any:
-    """The result or, if there is an `out`, that with the result in it."""
-    if type(out) is tuple and len(out) == 1:
-        [out] = out
-    if out is ...:
-        return result[...]
-    if out is not None:
-        check_room(name, result, out, casting, stretch=stretch)
-        write(out, result)
-    return result if out is None else out
+def only(out: Any) -> Any:
+    """NumPy hands `out` over as a tuple."""
+    return out[0] if type(out) is tuple and len(out) == 1 else out
+
+
+def stored(name: str, result: Tensor, out: Any, casting: Any = "unsafe") -> Any:
+    """The result or, if there is an `out` of its shape, that with the result in it."""
+    if (out := only(out)) is None or out is ...:
+        return result if out is None else result[...]
+    check_room(name, result, out, casting, stretch=False)
+    write(out, result)
+    return out
 
 
 def check_room(name: str, result: Tensor, out: Any, casting: Any, *, stretch: bool) -> None:
