@@ -2,6 +2,8 @@
 
 import mmap
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ def task(tmp_path):
     task = Task(TASK_0, SpillingMemory(6 * MIB, str(tmp_path)))
     yield task
     task.memory.tenants.clear()
+    task.shared.clear()
 
 
 def session(task):
@@ -139,3 +142,87 @@ def test_small_arrays_push_large_ones_out_and_are_refused_past_the_limit(task):
     assert (task.memory.used, all(map(is_on_disk, store.resident.values()))) == (6 * MIB, True)
     with pytest.raises(fh.errors.ResourceExhaustedError, match="never move"):
         small.append(task.memory.track(np.ones(1)))
+
+
+def test_shared_variables_move_when_no_session_has_them_open(task):
+    for number in range(4):
+        task.shared["", str(number)] = Cell(task.memory.track(ramp(number)), "", str(number))
+    session(task)
+    small = [task.memory.track(np.ones(4096)) for _ in range(192)]
+    assert task.memory.used == len(small) * small[0].nbytes
+    for number, cell in enumerate(task.shared.values()):
+        np.testing.assert_array_equal(cell.box[0], ramp(number))
+
+
+def test_arrays_on_their_way_leave_room_for_small_ones(task):
+    session(task)
+    coming = [task.memory.allocate((MIB,), np.dtype(np.uint8)) for _ in range(8)]
+    small = task.memory.track(np.ones(4096))
+    assert task.memory.used + task.memory.spilled == len(coming) * MIB + small.nbytes
+
+
+def test_a_small_arrival_is_not_refused_while_its_session_works(task):
+    store, recency = session(task)
+    fill(store, recency, range(4))
+    small = [task.memory.track(np.ones(4096)) for _ in range(64)]
+    with recency.working, ThreadPoolExecutor(1) as arrivals:
+        small.append(arrivals.submit(task.memory.allocate, (4096,), np.dtype(float)).result())
+    small.append(task.memory.track(np.ones(4096)))
+    assert task.memory.used <= 6 * MIB
+
+
+def test_an_idle_session_does_not_raise_the_limit(task):
+    session(task), session(task)
+    small = [task.memory.track(np.ones(4096)) for _ in range(192)]
+    with pytest.raises(fh.errors.ResourceExhaustedError, match="never move"):
+        small.append(task.memory.track(np.ones(1)))
+
+
+@pytest.mark.parametrize("nbytes", [MIB // 32, MIB, 8 * MIB])
+def test_a_buffer_that_two_sessions_read_at_once_is_counted_once(task, monkeypatch, nbytes):
+    """As a shared variable's is, after a slice has been assigned to it."""
+    both, is_new, seen = threading.Barrier(2), task.memory._is_new, threading.local()
+
+    def in_step(buffer):
+        found = is_new(buffer)
+        if not vars(seen):
+            seen.before = both.wait()
+        return found
+
+    monkeypatch.setattr(task.memory, "_is_new", in_step)
+    box = [np.ones(nbytes, np.uint8)]
+    with ThreadPoolExecutor(2) as sessions:
+        assert list(sessions.map(lambda _: task.memory.track(box[0]).sum(), range(2))) == [nbytes] * 2
+    assert (task.memory.used + task.memory.spilled, weakref.getweakrefcount(box[0]) <= 2) == (
+        pytest.approx(nbytes, abs=mmap.PAGESIZE),
+        True,
+    )
+    box.clear()
+    assert (task.memory.used, task.memory.spilled) == (0, 0)
+
+
+def test_a_restore_may_overdraw_when_the_disk_is_full(task, monkeypatch):
+    monkeypatch.setattr(Disk, "room", 0)
+    with task.memory.overdrawing(True):
+        held = [task.memory.track(ramp()) for _ in range(7)] + [task.memory.allocate((MIB,), np.dtype(np.uint8))]
+    assert task.memory.used == len(held) * MIB
+
+
+def test_arrays_that_have_been_on_disk_leave_no_mappings_behind(tmp_path):
+    """A process may have only so many, and then malloc fails."""
+
+    def mappings():
+        with open("/proc/self/maps") as lines:
+            return len(lines.readlines())
+
+    def growth():
+        disk, before, arrays, between = Disk(str(tmp_path)), mappings(), [], []
+        for _ in range(200):
+            arrays.append(np.ones(9000))
+            between.append(np.ones(2000))
+            disk.take(arrays[-1])
+        arrays.clear()
+        return mappings() - before
+
+    with ThreadPoolExecutor(1) as runner:
+        assert runner.submit(growth).result() < 100

@@ -14,7 +14,7 @@ from farhand.protos import wire
 from farhand.protos.instructions import RunOnPool, RunOp
 from farhand.worker.storage.memory import Use
 from farhand.worker.storage.store import Store
-from farhand.worker.storage.variables import Handle
+from farhand.worker.storage.variables import Cell, Handle
 
 
 class Recency:
@@ -34,9 +34,13 @@ class Recency:
             yield
 
     def uses(self) -> Iterator[tuple[Use, NDArray[Any], Any]]:
+        # A shared variable outlives the sessions that had it open.
+        values: list[tuple[Use, Any]] = [((0, 0), cell) for cell in self._store.task.shared.copy().values()]
         for handle, value in self._store.by_handle().items():
             use = self._uses.setdefault(handle, (self._batches, 0))
-            held, lock = (value.cell.box.copy(), value.cell.lock) if type(value) is Handle else ([value], None)
+            values.append((use, value.cell if type(value) is Handle else value))
+        for use, value in values:
+            held, lock = (value.box.copy(), value.lock) if type(value) is Cell else ([value], None)
             for each in held:
                 for array in each if type(each) is list else getattr(each, "arrays", [each]):
                     if type(array) is np.ndarray:

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MAP_FIXED, _HUGE_PAGES = 0x10, 14
+_MAP_FIXED, _MAP_NORESERVE, _HUGE_PAGES = 0x10, 0x4000, 14
 _MAX_FILES = 16384  # Each may cut a mapping in three, and Linux allows 65,530 by default.
 
 
@@ -37,7 +37,8 @@ def _libc() -> Any:
 
 
 def _map(address: int | None, size: int, descriptor: int = -1) -> int:
-    kind = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if descriptor < 0 else mmap.MAP_SHARED
+    # Plain memory gets the flags of the heaps that malloc gives threads, or it would never merge with them again.
+    kind = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE if descriptor < 0 else mmap.MAP_SHARED
     flags = kind | (0 if address is None else _MAP_FIXED)
     mapped: int = _libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if mapped == -1:

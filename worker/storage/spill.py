@@ -1,7 +1,8 @@
 """A memory budget that moves arrays to disk before it refuses any.
 
 Arrays in memory may take three quarters of the limit. The rest is for letters, a kernel's temporaries, and the pages
-of arrays on disk that are in use. Nothing is ever reloaded: ops work on those arrays where they are.
+of arrays on disk that are in use. What is on its way in cannot move, so it leaves the last eighth to small arrays.
+Nothing is ever reloaded: ops work on those arrays where they are.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.protos import errors, wire
-from farhand.worker.storage.memory import MIN_ARRAY_BYTES, VOTE_SHAPE, Memory, Use, is_counted, owner
+from farhand.worker.storage.memory import MIN_ARRAY_BYTES, VOTE_SHAPE, Memory, Tenant, Use, is_counted, owner
 from farhand.worker.storage.pages import Disk
 from farhand.worker.storage.residency import Residency
 
@@ -86,7 +87,7 @@ class SpillingMemory(Memory):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, lasts: bool = False) -> NDArray[Any]:
         nbytes = math.prod(shape) * dtype.itemsize
         may_stay = wire.LARGE_BYTES <= nbytes <= self._budget and (
-            self._fits(nbytes) or (not lasts and self.used + nbytes <= self.limit)
+            self._fits(nbytes) or (not lasts and self.used + nbytes <= self.limit * 7 // 8)
         )
         if nbytes >= wire.LARGE_BYTES and not may_stay:
             array = self._on_disk(nbytes, lambda: self._disk.allocate(shape, dtype))
@@ -115,51 +116,64 @@ class SpillingMemory(Memory):
             self.pace()
 
     def track(self, array: Any) -> Any:
+        self.pace()
         if not isinstance(array, np.ndarray) or array.shape == VOTE_SHAPE or not self._is_new(buffer := owner(array)):
             return array
-        if _can_move(buffer) and (buffer.nbytes > self._budget or not self._fits(buffer.nbytes)):
-            self._on_disk(buffer.nbytes, lambda: self._disk.take(buffer))
-        if buffer not in self._disk:
+        if not _can_move(buffer):
             self._count(buffer, buffer.nbytes)
+            return array
+        with self._moving:
+            if self._is_new(buffer):  # Sessions that share a variable may both have found its array new.
+                if buffer.nbytes > self._budget or not self._fits(buffer.nbytes):
+                    self._on_disk(buffer.nbytes, lambda: self._disk.take(buffer))
+                if buffer not in self._disk:
+                    self._count(buffer, buffer.nbytes)
         return array
 
     def _is_new(self, buffer: NDArray[Any]) -> bool:
-        self.pace()
         return is_counted(buffer) and buffer not in self._disk and not self._counts(buffer)
 
     def _count(self, buffer: NDArray[Any], nbytes: int) -> None:
         nbytes = max(nbytes, MIN_ARRAY_BYTES)
-        if self._used + nbytes > self.limit and not self._fits(nbytes) and self._lacks(nbytes):
-            self._shed()
-            if self._lacks(nbytes) and not self._patience.may_overdraw:
+        if self._used + nbytes > self.limit and self.used + nbytes > self.limit:
+            # A session at work may hold the budget with arrays that only it can move. That is no reason to refuse.
+            most = self.limit if self._make_room(nbytes) else self.limit + self._budget
+            if self.used + nbytes > most:
+                self._shed()
+            if self.used + nbytes > most and not self._patience.may_overdraw:
                 raise errors.ResourceExhaustedError(
                     f"it needs {nbytes:,} bytes, and the task holds {self.used:,} of its memory limit of "
                     f"{self.limit:,}, which it cannot move to {self._disk.folder}. Arrays under "
                     f"{wire.LARGE_BYTES:,} bytes never move. Drop some tensors, free that disk, or raise --memory-limit"
                 )
         with self._lock:
-            self._enter(buffer, nbytes)
-
-    def _lacks(self, nbytes: int) -> bool:
-        """A session at work may hold the budget with arrays that only it can move. That is no reason to refuse."""
-        return self.used + nbytes > self.limit + (self._budget if len(self.tenants) > 1 else 0)
+            if not self._counts(buffer):
+                self._enter(buffer, nbytes)
 
     def _fits(self, nbytes: int) -> bool:
         """Whether so much more fits the budget, once the coldest arrays have gone to disk."""
         if self.used + nbytes > self._budget:
-            with self._moving, contextlib.ExitStack() as held, contextlib.suppress(OSError):
+            self._make_room(nbytes)
+        return self.used + nbytes <= self._budget
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Returns whether it could choose among the arrays of every session."""
+        with self._moving, contextlib.ExitStack() as held:
+            tenants = tuple(self.tenants)
+            reached = [tenant for tenant in tenants if _try(tenant.working, held)]
+            with contextlib.suppress(OSError):
                 # It frees somewhat more, since finding the coldest takes a look at every value.
-                for buffer, lock in self._coldest(held):
+                for buffer, lock in self._coldest(reached):
                     if self.used + nbytes <= self._budget * 7 // 8:
                         break
                     if lock is None or _try(lock, held):
                         self._move(buffer)
-        return self.used + nbytes <= self._budget
+        return len(reached) == len(tenants)
 
-    def _coldest(self, held: contextlib.ExitStack) -> list[tuple[NDArray[Any], Any]]:
-        """The buffers that may move while `held` is open. Second copies come first."""
+    def _coldest(self, tenants: list[Tenant]) -> list[tuple[NDArray[Any], Any]]:
+        """The buffers that may move while these are kept from working. Second copies come first."""
         uses = [(_NEVER, array, None) for reserve in tuple(self.reserves) for array in reserve.arrays()]
-        uses += [use for tenant in tuple(self.tenants) if _try(tenant.working, held) for use in tenant.uses()]
+        uses += [use for tenant in tenants for use in tenant.uses()]
         found: dict[int, tuple[NDArray[Any], Any]] = {}
         for _, array, lock in sorted(uses, key=lambda each: each[0]):  # A buffer's warmest use decides its place.
             if self._counts(buffer := owner(array)) and _can_move(buffer):
@@ -180,12 +194,15 @@ class SpillingMemory(Memory):
             except OSError as error:
                 if self.used + nbytes <= self.limit:
                     return None
-                if not self._shed():
-                    raise errors.ResourceExhaustedError(
-                        f"it needs {nbytes:,} bytes, the task holds {self.used:,} of its memory limit of "
-                        f"{self.limit:,}, and it cannot spill to {self._disk.folder}: {error.strerror}. "
-                        "Drop some tensors, free that disk, or give --spill-dir a larger one"
-                    ) from None
+                if self._shed():
+                    continue
+                if self._patience.may_overdraw:
+                    return None
+                raise errors.ResourceExhaustedError(
+                    f"it needs {nbytes:,} bytes, the task holds {self.used:,} of its memory limit of "
+                    f"{self.limit:,}, and it cannot spill to {self._disk.folder}: {error.strerror}. "
+                    "Drop some tensors, free that disk, or give --spill-dir a larger one"
+                ) from None
             else:
                 self._residency.watch()
                 return done
