@@ -18,6 +18,7 @@ _os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 if _typing.TYPE_CHECKING:
     from farhand import checkpoint as checkpoint
     from farhand import distribute as distribute
+    from farhand import emath as emath
     from farhand import errors as errors
     from farhand import fft as fft
     from farhand import lib as lib
@@ -75,6 +76,7 @@ if _typing.TYPE_CHECKING:
 _MODULES = (
     "checkpoint",
     "distribute",
+    "emath",
     "errors",
     "fft",
     "lib",
@@ -163,7 +165,9 @@ if not _typing.TYPE_CHECKING:
         elif name == "__all__":
             found = _public()
         elif (not name.startswith("_") or name.startswith("__array")) and name in _standard():
-            found = getattr(_importlib.import_module("farhand._namespace"), name)
+            found = _importlib.import_module("farhand.client.arrays.interop").with_numpys_parameters(
+                _importlib.import_module(__name__), name, getattr(_importlib.import_module("farhand._namespace"), name)
+            )
         elif name == "_numpy":
             found = _importlib.import_module("farhand._numpy")
         elif not name.startswith("_") and name in _numpys():

@@ -55,32 +55,32 @@ def _along(op: Op, x: Operand, n: int | None, axis: int, norm: _Norm) -> Tensor:
     return apply(op, x, n=as_axis(n), axis=operator.index(axis), norm="backward" if norm is None else norm)
 
 
-def fft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def fft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The transform along one axis."""
     return _along(ops.fft, x, n, axis, norm)
 
 
-def ifft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ifft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The inverse of `fft`."""
     return _along(ops.ifft, x, n, axis, norm)
 
 
-def rfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def rfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The transform of a real signal, without the negative frequencies."""
     return _along(ops.rfft, x, n, axis, norm)
 
 
-def irfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def irfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The inverse of `rfft`. Without `n`, the signal's length is taken to be even."""
     return _along(ops.irfft, x, n, axis, norm)
 
 
-def hfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def hfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The real transform of a signal with Hermitian symmetry, from its first half."""
     return irfft(xp.conj(x), n=n, axis=axis, norm=_OPPOSITE.get(norm, norm))
 
 
-def ihfft(x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
     """The inverse of `hfft`."""
     return xp.conj(rfft(x, n=n, axis=axis, norm=_OPPOSITE.get(norm, norm)))
 
@@ -104,19 +104,19 @@ def _each(op: Op, x: Tensor, steps: list[_Step], norm: _Norm) -> Tensor:
     return x
 
 
-def fftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
+def fftn(x: Operand, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
     """The transform along several axes, by default all."""
     x = xp.asarray(x)
     return _each(ops.fft, x, _steps("fftn", x, s, axes)[::-1], norm)
 
 
-def ifftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
+def ifftn(x: Operand, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
     """The inverse of `fftn`."""
     x = xp.asarray(x)
     return _each(ops.ifft, x, _steps("ifftn", x, s, axes)[::-1], norm)
 
 
-def rfftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
+def rfftn(x: Operand, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
     """The transform of a real signal along several axes, without the negative frequencies of the last."""
     x = xp.asarray(x)
     *others, last = _steps("rfftn", x, s, axes, real=True)
@@ -124,7 +124,7 @@ def rfftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "
     return _each(ops.fft, _along(ops.rfft, x, *last, norm), others[::-1], norm)
 
 
-def irfftn(x: Operand, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
+def irfftn(x: Operand, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward") -> Tensor:
     """The inverse of `rfftn`."""
     x = xp.asarray(x)
     *others, last = _steps("irfftn", x, s, axes, real=True)
@@ -164,12 +164,12 @@ def _frequencies(n: int, d: float, dtype: DTypeLike | None, device: DeviceLike |
         return xp.astype(cycles * spacing, wanted, copy=False)
 
 
-def fftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
     """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
     return _frequencies(n, d, dtype, device, negative=True)
 
 
-def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
     """The frequency of each term of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies(n, d, dtype, device, negative=False)
 
@@ -180,11 +180,11 @@ def _shift(x: Operand, axes: Ints | None, direction: int) -> Tensor:
     return xp.roll(x, tuple([direction * (x.shape[one_axis(axis, x.ndim)] // 2) for axis in axes]), axis=axes)
 
 
-def fftshift(x: Operand, /, *, axes: Ints | None = None) -> Tensor:
+def fftshift(x: Operand, /, axes: Ints | None = None) -> Tensor:
     """Moves the zero frequency to the middle of the given axes, or of all."""
     return _shift(x, axes, 1)
 
 
-def ifftshift(x: Operand, /, *, axes: Ints | None = None) -> Tensor:
+def ifftshift(x: Operand, /, axes: Ints | None = None) -> Tensor:
     """The inverse of `fftshift`."""
     return _shift(x, axes, -1)

@@ -70,6 +70,10 @@ SPELLINGS = {
     "permute_dims": "rollaxis swapaxes transpose",
     "reshape": "atleast_1d atleast_2d atleast_3d ix_ ravel",
     "map_blocks": "apply_along_axis vectorize",
+    "sqrt": "emath.sqrt",
+    "log": "emath.log emath.log2 emath.log10 emath.logn",
+    "acos": "emath.arccos emath.arcsin emath.arctanh",
+    "pow": "emath.power",
     "mosaic": "fft.fftshift fft.ifftshift pad roll",
     "sliding_dot": "convolve correlate poly polymul",
     "random.unit": "rng.random rng.uniform",
@@ -104,7 +108,7 @@ NOT_OPS = """
 def functions() -> set[str]:
     """The public functions on arrays, each under one name."""
     found = {name for name in fh.__all__ if inspect.isfunction(getattr(fh, name))}
-    for chapter in ("fft", "linalg", "nn", "special"):
+    for chapter in ("emath", "fft", "linalg", "nn", "special"):
         found |= {f"{chapter}.{name}" for name in getattr(fh, chapter).__all__ if name not in found}
     return found - set(NOT_OPS.split())
 

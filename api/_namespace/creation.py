@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints, stays
+from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints, as_tensors, stays
 from farhand._namespace.manipulation import broadcast_arrays, permute_dims, reshape
 from farhand.client.arrays import windowed
 from farhand.client.arrays.apply import adopt, apply, apply_on, copy_of
@@ -70,9 +70,17 @@ def ones(shape: Ints, *, dtype: DTypeLike | None = None, device: DeviceLike | No
 def full(
     shape: Ints, fill_value: Operand, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
-    """A tensor with `fill_value` in every element."""
+    """A tensor with `fill_value` in every element. One that has axes is stretched to the shape."""
+    if _has_axes(fill_value):
+        pattern: Any = asarray(fill_value, device=device)
+        return cast(Tensor, np.full(shape, pattern, dtype, like=pattern))
     wanted = as_dtype(_dtype_of(fill_value) if dtype is None else dtype)
     return apply_on(device, ops.full, fill_value, shape=as_ints(shape), dtype=wanted)
+
+
+def _has_axes(value: Any) -> bool:
+    """The standard allows only single numbers in some places. For more, NumPy's function is called on tensors."""
+    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
 
 
 def _dtype_of(value: Any) -> DType:
@@ -128,6 +136,9 @@ def full_like(
     shape: Ints | None = None,
 ) -> Tensor:
     """`fill_value` in every element, by default with the shape, dtype and device of `x`."""
+    if _has_axes(fill_value):
+        where: Any = device
+        return cast(Tensor, np.full_like(as_tensors(x)[0], fill_value, dtype, shape=shape, device=where))
     return _like(x, dtype, device, shape, ops.full, fill_value)
 
 
@@ -178,7 +189,11 @@ def linspace(
     device: DeviceLike | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`."""
+    """`num` evenly spaced numbers from `start` to `stop`. If those have axes, the numbers lie along a new first one."""
+    if _has_axes(start) or _has_axes(stop):
+        given: list[Any] = [asarray(end, device=device) if _has_axes(end) else end for end in (start, stop)]
+        options: dict[str, Any] = {"endpoint": endpoint, "dtype": dtype, "device": device}
+        return cast(Tensor, np.linspace(given[0], given[1], num, **options))
     ends = [end.dtype if isinstance(end, Operators) else end for end in (start, stop)]
     wanted = as_dtype(dtype, np.result_type(*ends, 1.0))
     return apply_on(device, ops.linspace, start, stop, num=operator.index(num), dtype=wanted, endpoint=bool(endpoint))

@@ -32,9 +32,11 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     return apply(ops.take, x, indices, key=(*[(None, None, None)] * before, ops.ARRAY))
 
 
-def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
+def take_along_axis(x: Operand, indices: Operand, /, *, axis: int | None = -1) -> Tensor:
     """From each line of `x` along an axis, the elements at the matching line of `indices`, as `argsort` gives them."""
     x, indices = as_tensors(x, indices)
+    if axis is None:
+        x, axis = reshape(x, -1), 0
     axis = one_axis(operator.index(axis), x.ndim)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"take_along_axis needs integer indices, not {indices.dtype}")

@@ -72,12 +72,12 @@ def _triangle(name: str, letter: str) -> dict[str, str]:
     return {"UPLO": "U"} if letter.upper() == "U" else {}  # A device that keeps to the standard has no such option.
 
 
-def eigh(x: Operand, /, *, UPLO: str = "L") -> EigResult:
+def eigh(x: Operand, /, UPLO: str = "L") -> EigResult:
     """The ascending eigenvalues, and the eigenvectors, of a Hermitian matrix. Only the triangle `UPLO` is read."""
     return EigResult(*apply_many(decompositions.eigh, x, **_triangle("eigh", UPLO)))
 
 
-def eigvalsh(x: Operand, /, *, UPLO: str = "L") -> Tensor:
+def eigvalsh(x: Operand, /, UPLO: str = "L") -> Tensor:
     """The ascending eigenvalues of a Hermitian matrix. Only its lower triangle is read, or with "U" its upper."""
     return apply(decompositions.eigvalsh, x, **_triangle("eigvalsh", UPLO))
 
@@ -88,10 +88,10 @@ def inv(x: Operand, /) -> Tensor:
 
 
 @overload
-def qr(x: Operand, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
+def qr(x: Operand, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
 @overload
-def qr(x: Operand, /, *, mode: Literal["r"]) -> Tensor: ...
-def qr(x: Operand, /, *, mode: Literal["reduced", "complete", "r"] = "reduced") -> QRResult | Tensor:
+def qr(x: Operand, /, mode: Literal["r"]) -> Tensor: ...
+def qr(x: Operand, /, mode: Literal["reduced", "complete", "r"] = "reduced") -> QRResult | Tensor:
     """Factors `x` as `Q @ R`. With `mode="complete"`, `Q` is square, and with `mode="r"` there is only `R`."""
     return qr(x).R if mode == "r" else QRResult(*apply_many(decompositions.qr, x, mode=mode))
 
@@ -103,11 +103,11 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 
 @overload
 def svd(
-    x: Operand, /, *, full_matrices: bool = True, compute_uv: Literal[True] = True, hermitian: bool = False
+    x: Operand, /, full_matrices: bool = True, compute_uv: Literal[True] = True, hermitian: bool = False
 ) -> SVDResult: ...
 @overload
-def svd(x: Operand, /, *, full_matrices: bool = True, compute_uv: bool, hermitian: bool = False) -> Any: ...
-def svd(x: Operand, /, *, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+def svd(x: Operand, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any: ...
+def svd(x: Operand, /, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     """Factors `x` as `U @ diag(S) @ Vh`. With `full_matrices`, `U` and `Vh` are square.
 
     Without `compute_uv` there is only `S`. With `hermitian`, only the lower triangle is read.

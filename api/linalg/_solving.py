@@ -35,7 +35,7 @@ def _reciprocals(values: Tensor, kept: Tensor) -> Tensor:
 
 
 def matrix_rank(
-    x: Operand, /, *, tol: Operand | None = None, hermitian: bool = False, rtol: Operand | None = None
+    x: Operand, /, tol: Operand | None = None, hermitian: bool = False, *, rtol: Operand | None = None
 ) -> Tensor:
     """How many singular values exceed `tol`, or `rtol` times the largest. By default `rtol` is `max(M, N) * eps`."""
     if tol is not None and rtol is not None:
@@ -47,7 +47,7 @@ def matrix_rank(
 
 
 def pinv(
-    x: Operand, /, *, rcond: Operand | None = None, hermitian: bool = False, rtol: Operand | None = None
+    x: Operand, /, rcond: Operand | None = None, hermitian: bool = False, *, rtol: Operand | None = None
 ) -> Tensor:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero, as in `matrix_rank`.
 

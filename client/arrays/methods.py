@@ -63,27 +63,37 @@ class Methods(Operators):
         why = f".{name} is a copy, so a write would not reach the tensor that it came from"
         return self._call(name) if tensor.is_scalar(self) else tensor.read_only(self._call(name), why)
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Tensor:
         """A copy converted to `dtype`. With `copy=False`, a tensor that has that dtype is returned itself."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(f"astype cannot convert {self.dtype} to {np.dtype(dtype)} with casting={casting!r}")
+        if order != "K":
+            np.empty(0).astype(float, order)  # type: ignore[call-overload]  # Only to refuse a bad letter.
         return self._call("astype", dtype, copy=copy)
 
-    def copy(self) -> Tensor:
+    def copy(self, order: str = "C") -> Tensor:
         """A tensor that can be written to independently, on the same device."""
+        if order != "C":
+            return self.T.copy().T if order in ("F", "f") else self._as_numpy("copy", order)
         return apply.copy_of(self, self.device, order="C")
 
-    def reshape(self, *shape: Axes, copy: bool | None = None) -> Tensor:
+    def reshape(self, *shape: Axes, order: str = "C", copy: bool | None = None) -> Tensor:
         """A view with another shape, given as lengths or as one tuple, whatever the layout. `copy=True` copies."""
         if not shape:
             raise TypeError("reshape() needs a shape")
+        if order != "C":
+            return self._as_numpy("reshape", _one_sequence(shape), order, copy=copy)
         return self._call("reshape", _one_sequence(shape), copy=copy)
 
-    def ravel(self) -> Tensor:
+    def ravel(self, order: str = "C") -> Tensor:
         """A one-dimensional view."""
-        return tensor.as_ravelled(self.reshape(-1))
+        return tensor.as_ravelled(self.reshape(-1)) if order == "C" else self._as_numpy("ravel", order)
 
-    def flatten(self) -> Tensor:
+    def flatten(self, order: str = "C") -> Tensor:
         """A one-dimensional copy."""
-        return self.reshape(-1, copy=True)
+        return self.reshape(-1, order=order, copy=True)
 
     def transpose(self, *axes: Axes | None) -> Tensor:
         """A view with the axes in the given order, or reversed if none is given."""

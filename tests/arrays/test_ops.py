@@ -67,6 +67,8 @@ def function(xp, name):
         return lambda x, key: x[key]
     if name == "assign":
         return functools.partial(assigned, xp)
+    if name == "vectorize":
+        return lambda f, *args, **options: xp.vectorize(f, **options)(*args)
     if name in rows_pointwise.WRITING:
         return functools.partial(rows_pointwise.written, xp, name)
     return functools.reduce(getattr, name.split("."), xp)
@@ -224,6 +226,20 @@ def test_every_array_op_has_a_row():
     # The first two serve repr and gradients, whose tests cover them. `unique` has a row for each of its functions,
     # and the random programs cover the last two.
     assert names - {"corners", "scatter", "unique", "pick", "copy"} <= TABLE.keys()
+
+
+def test_every_public_function_that_numpy_has_too_has_a_row():
+    names = {
+        f"{chapter}.{name}".lstrip(".")
+        for chapter, module in (("", fh), ("emath", fh.emath), ("fft", fh.fft), ("linalg", fh.linalg))
+        for name in module.__all__
+        if inspect.isfunction(getattr(module, name)) and hasattr(getattr(np, chapter, np), name)
+    }
+    assert len(names) > 350
+    no_values = "broadcast_shapes can_cast empty empty_like finfo iinfo isdtype ndim result_type shape size"
+    from_outside = "__array_namespace_info__ from_dlpack load save"
+    twice = {f"linalg.{name}" for name in ("matmul", "matrix_transpose", "tensordot", "vecdot")}
+    assert names - TABLE.keys() == {*no_values.split(), *from_outside.split(), *twice}
 
 
 @pytest.mark.parametrize(

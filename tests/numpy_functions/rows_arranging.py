@@ -109,10 +109,20 @@ EXACT = {
     ],
     "outer": [*calls(SHAPED[:4], SHAPED[:3]), *calls(TYPED[:-1], [2, [0.5]])],
     "apply_along_axis": calls([np.max, np.sort, np.diag], [0, -1, 3], [array(3), CUBE, array(0, 3)]),
+    "vectorize": [
+        *calls([max], [array(), array(2, 3), array(0, 3)], [array(3), array(2), 1.5], otypes=[None, "f"]),
+        *calls([np.convolve], [CUBE, array(4), array()], [array(3, 2)], signature=["(n),(m)->(k)", "(n),(n)->(k)"]),
+        *calls([np.sort], [CUBE, array(0, 3)], signature=["(n)->(n)", "(m,n)->(n,m)", "n->n"], otypes=[None, "f"]),
+        *calls([np.trace], [CUBE], signature=["(m,n)->()"]),
+    ],
     "apply_over_axes": calls([np.max, np.argmax], [CUBE], [0, (0, -1), ()]),
     "roll": [*op_rows.TABLE["roll"], call(array(2, 2, 2, 2, 3), 1, axis=(0, 1, 2, 3, 4))],
 }
+DOMAINS = [*TYPED, *SHAPED, fixed([0.5, 0.25]), fixed([-1, 1]), fixed([-128, 3], "int8")]
 INEXACT = {
+    **{f"emath.{name}": calls(DOMAINS) for name in ("sqrt", "log", "log2", "log10", "arccos", "arcsin", "arctanh")},
+    "emath.logn": calls([2, -3.0, array(3)], DOMAINS[3::3]),
+    "emath.power": calls([*DOMAINS[3::3], fixed([1, 2, 4])], [2, -2, 0.5, fixed([1, -1, 2])]),
     "gradient": [
         *calls([*SHAPED, CUBE], axis=[None, 0, (-1, 0), 3], edge_order=[1, 2, 3]),
         *calls(TYPED, [2, 0.5, fixed(0.25)]),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from farhand.client.arrays.tensor import Tensor
 from farhand.client.arrays.user_code import map_blocks
 from farhand.ops.rules import one_axis
 from farhand.protos.errors import UnimplementedError
+
+_AXES = r"\((?:\w+(?:,\w+)*)?\)"
 
 
 def _row_by_row(function: Callable[..., Any], columns: Sequence[Tensor], dtype: DTypeLike | None = None) -> Tensor:
@@ -73,6 +76,29 @@ def apply_over_axes(func: Callable[[Tensor, int], Tensor], a: Operand, axes: Int
     return x
 
 
+def _core_axes(signature: str) -> list[list[list[str]]]:
+    """The names of the last axes of each argument, and those of each result."""
+    sides = "".join(signature.split()).split("->")
+    if len(sides) != 2 or not all(re.fullmatch(f"{_AXES}(,{_AXES})*", side) for side in sides):
+        raise ValueError(f"vectorize: {signature!r} is not a signature such as '(m,n),(n)->(m)'")
+    return [[re.findall(r"\w+", each) for each in re.findall(_AXES, side)] for side in sides]
+
+
+def _as_rows(operands: list[Tensor], cores: list[list[str]]) -> tuple[tuple[int, ...], list[Tensor], dict[str, int]]:
+    """The shape that the leading axes stretch to, the operands with those as one axis, and the named axes' lengths."""
+    if len(operands) != len(cores):
+        raise TypeError(f"the signature of a vectorized function has {len(cores)} arguments, not {len(operands)}")
+    lengths: dict[str, int] = {}
+    for x, names in zip(operands, cores, strict=True):
+        last = x.shape[x.ndim - len(names) :]
+        if x.ndim < len(names) or last != tuple(map(lengths.setdefault, names, last)):
+            raise ValueError(f"vectorize: shape {x.shape} does not end in the axes {names}, given {lengths}")
+    ends = [tuple([lengths[name] for name in names]) for names in cores]
+    shape = xp.broadcast_shapes(*[x.shape[: x.ndim - len(end)] for x, end in zip(operands, ends, strict=True)])
+    stretched = [xp.broadcast_to(x, shape + end) for x, end in zip(operands, ends, strict=True)]
+    return shape, [xp.reshape(x, (math.prod(shape), *x.shape[len(shape) :])) for x in stretched], lengths
+
+
 def vectorize(
     pyfunc: Callable[..., Any],
     otypes: str | Sequence[DTypeLike] | None = None,
@@ -83,31 +109,40 @@ def vectorize(
 ) -> Callable[..., Tensor]:
     """A function that broadcasts its arguments, and has workers that allow code call `pyfunc` on each element.
 
-    `pyfunc` takes Python's numbers and gives one. The arguments at the positions and names in `excluded` are passed
-    whole. Without `otypes`, the first element is run once more beforehand, and waited for, to learn the dtype.
+    `pyfunc` takes Python's numbers and gives one. With a `signature` such as "(n),(n)->()", it takes and gives arrays
+    with those last axes. The arguments at the positions and names in `excluded` are passed whole. Without `otypes`, or
+    with a signature, the first call is made once more beforehand, and waited for, to learn the result's dtype.
     """
-    if signature is not None or (otypes is not None and len(otypes) != 1):
-        raise UnimplementedError("vectorize supports one number for each element; use apply_along_axis or map_blocks")
+    inputs, outputs = (None, [[]]) if signature is None else _core_axes(signature)
+    if len(outputs) != 1 or (otypes is not None and len(otypes) != 1):
+        raise UnimplementedError("vectorize supports one result; have the function stack its results, with a signature")
     wanted = None if otypes is None else as_dtype(otypes[0])
 
     @functools.wraps(pyfunc)
     def vectorized(*args: Any, **kwargs: Any) -> Tensor:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         whole = {key: given.pop(key) for key in excluded or () if key in given}
-        keys, count, grids = list(given), len(args), xp.broadcast_arrays(*as_tensors(*given.values()))
-        if not grids or (wanted is None and not grids[0].size):
+        keys, count, operands, output = list(given), len(args), as_tensors(*given.values()), outputs[0]
+        shape, columns, lengths = _as_rows(operands, [[]] * len(keys) if inputs is None else inputs)
+        if not operands or (0 in shape and (wanted is None or lengths.keys() < {*lengths, *output})):
             raise ValueError("a vectorized function needs an argument with elements, or otypes and an empty one")
-        if not grids[0].size:
-            return xp.zeros_like(grids[0], dtype=wanted)
+        if 0 in shape:
+            return xp.zeros_like(operands[0], dtype=wanted, shape=(*shape, *[lengths[name] for name in output]))
 
         def on_element(*elements: Any) -> Any:
             named = whole | dict(zip(keys, elements, strict=True))
             result = pyfunc(*[named.pop(at) for at in range(count)], **named)
+            if output:
+                found = np.shape(result)
+                if len(found) != len(output) or found != tuple(map(lengths.setdefault, output, found)):
+                    raise ValueError(f"a vectorized function gave shape {found}, which does not fit {signature!r}")
+                return np.asarray(result, wanted)
             if isinstance(result, tuple | list) or getattr(result, "ndim", 0):
                 raise ValueError(f"a vectorized function must give one number, not a {type(result).__name__}")
             return result
 
-        return xp.reshape(_row_by_row(on_element, [xp.reshape(x, -1) for x in grids], wanted), grids[0].shape)
+        results = _row_by_row(on_element, columns, None if output else wanted)
+        return xp.reshape(results, shape + results.shape[1:])
 
     vectorized.__doc__ = doc or vectorized.__doc__
     return vectorized

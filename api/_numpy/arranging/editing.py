@@ -139,6 +139,4 @@ def take(a: Operand, indices: Operand, axis: int | None = None, out: Any = None,
 
 
 def take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Tensor:
-    x, places = as_tensors(arr, indices)
-    x, axis = flat_or_along(x, axis)
-    return xp.take_along_axis(x, places, axis=axis)
+    return xp.take_along_axis(arr, indices, axis=axis)

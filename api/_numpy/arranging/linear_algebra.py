@@ -1,4 +1,4 @@
-"""`numpy.linalg` and `numpy.fft` on tensors, where NumPy takes by position what the standard takes by name."""
+"""`numpy.linalg` and `numpy.fft` on tensors, where NumPy has `out=` or other defaults than the standard."""
 
 from __future__ import annotations
 
@@ -10,10 +10,6 @@ from farhand._numpy.pointwise.outputs import stored
 from farhand.client.arrays.tensor import Tensor
 
 _NOT_GIVEN: Any = object()
-
-
-def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
-    return linalg.svd(a, full_matrices=full_matrices, compute_uv=compute_uv, hermitian=hermitian)
 
 
 def _pinv(a: Tensor, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _NOT_GIVEN) -> Tensor:
@@ -45,12 +41,9 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     **{f"fft.{name}": _along_one(getattr(fft, name)) for name in (*_KINDS, "hfft", "ihfft")},
     **{f"fft.{name}2": _along_several(getattr(fft, f"{name}2"), (-2, -1)) for name in _KINDS},
     **{f"fft.{name}n": _along_several(getattr(fft, f"{name}n"), None) for name in _KINDS},
-    **{f"linalg.{name}": getattr(linalg, name) for name in ("cond", "norm", "tensorinv", "tensorsolve")},
-    "linalg.eigh": lambda a, UPLO="L": linalg.eigh(a, UPLO=UPLO),
-    "linalg.eigvalsh": lambda a, UPLO="L": linalg.eigvalsh(a, UPLO=UPLO),
+    **{f"fft.{name}": getattr(fft, name) for name in ("fftshift", "ifftshift")},
+    **{f"linalg.{name}": getattr(linalg, name) for name in linalg.__all__},
     "linalg.matrix_rank": _matrix_rank,
     "linalg.multi_dot": lambda arrays, *, out=None: stored("multi_dot", linalg.multi_dot(arrays), out, "no"),
     "linalg.pinv": _pinv,
-    "linalg.qr": lambda a, mode="reduced": linalg.qr(a, mode=mode),
-    "linalg.svd": _svd,
 }
