@@ -24,7 +24,7 @@ from farhand.worker.execution.files import look_into
 from farhand.worker.formats import plain
 from farhand.worker.formats.loading import Request
 from farhand.worker.formats.packing import Packing
-from farhand.worker.formats.source import library
+from farhand.worker.formats.source import library, parsing
 
 
 class _Remote(BackendArray):
@@ -44,7 +44,8 @@ class _Store(AbstractDataStore):
     def __init__(self, path: str, described: dict[str, Any], fetch: Callable[[str], NDArray[Any]]) -> None:
         self._encoding = {"source": described["source"]}
         if "zarr" in described:
-            variables, self._attrs = _zarr_variables(path, described["zarr"])
+            with parsing(path, "its metadata, or needs a codec or data type that zarr lacks on the client"):
+                variables, self._attrs = _zarr_variables(path, described["zarr"])
         else:
             variables, self._attrs = described["variables"], described["attrs"]
             self._encoding["unlimited_dims"] = described["unlimited"]

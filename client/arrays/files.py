@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from farhand.cluster.specs.device import POOL, Device
 from farhand.ops.base import Op
 from farhand.protos.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from farhand.worker.execution import files
-from farhand.worker.formats import saving
+from farhand.worker.formats import opening, saving
 from farhand.worker.formats.loading import Request
 from farhand.worker.formats.source import type_error
 
@@ -73,9 +74,16 @@ def save(path: PathLike, x: Any) -> None:
 
     The task where `x` lives writes it, and on a pool each writes its own part. What was there is replaced atomically.
     """
+    if hasattr(x, "dims") and isinstance(getattr(x, "data", None), Tensor):  # Or xarray's wrapper would be fetched.
+        x = x.data
     encoded, operand = checked("save", path), as_operand(x)
     if encoded.endswith(b"/") and not saving.is_zarr(os.fsdecode(encoded)):
         raise InvalidArgumentError(f"{os.fspath(path)!r} names a folder. Add the file's name")
+    if (suggested := opening.named_as(os.fsdecode(encoded))) != opening.NPY:
+        warnings.warn(
+            f"{os.fspath(path)!r} is written as .npy, though its name suggests {suggested}. End it in .npy or .zarr",
+            stacklevel=source_lines.levels_to_user(),
+        )
     _secure_readers(encoded, operand)
     [done] = run_op(files.save, [operand], {"path": encoded, "ticket": os.urandom(8).hex()}, source_lines.here())
     reading.resolve(done)

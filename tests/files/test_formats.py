@@ -238,3 +238,16 @@ def test_a_dataset_equals_xarrays(data, places, writer):
             if name in tensors:
                 variable.data = variable.data.numpy()
         xr.testing.assert_identical(found, expected)
+
+
+def test_a_data_array_is_saved_without_a_fetch(data, pool):
+    x = xr.DataArray(fh.asarray(X, device=pool), dims=("time", "x"))  # This pool would refuse a gather.
+    fh.save(data / "x.zarr", x - x.isel(time=0))
+    np.testing.assert_array_equal(zarr.load(data / "x.zarr"), X - X[0])
+
+
+def test_a_save_under_another_formats_suffix_warns(data):
+    with pytest.warns(UserWarning, match=r"x\.nc' is written as \.npy, though its name suggests HDF5") as caught:
+        fh.save(data / "x.nc", fh.asarray(X, device=CLIENT))
+    assert caught[0].filename == __file__
+    np.testing.assert_array_equal(fh.load(data / "x.nc", device=CLIENT).numpy(), X)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import signal
 
 import numpy as np
@@ -61,6 +62,25 @@ def test_a_file_is_its_arrays_second_copy_until_someone_changes_it(three, ctx, t
     np.testing.assert_array_equal((a + doubled).numpy(), X + X * 2)
 
 
+def test_only_a_loss_needs_the_file_and_no_save_is_replayed(three, ctx, tmp_path):
+    pool = ctx.pool()
+    np.save(tmp_path / "x.npy", X), np.save(tmp_path / "small.npy", X[:2])
+    x, small = fh.load("x.npy", device=pool), fh.load("small.npy", device=pool)
+    largest = fh.max(x, axis=0)
+    fh.save("out.npy", x)
+    for path in list(tmp_path.iterdir()):
+        path.unlink()
+    three.add("worker")
+    three.remove(TASK_0)
+    pool.settle()
+    np.testing.assert_array_equal(x.numpy(), X)
+    three.kill(TASK_1)
+    with pytest.raises(errors.NotFoundError, match=r"x\.npy.*deleted"):
+        x.numpy()
+    np.testing.assert_array_equal((largest + small).numpy(), X.max(axis=0) + X[:2])
+    assert not os.listdir(tmp_path)
+
+
 @both_formats
 def test_a_save_first_secures_what_depends_on_its_target(three, ctx, tmp_path, name):
     pool = ctx.pool()
@@ -104,6 +124,23 @@ def test_a_save_that_loses_tasks_completes(three, ctx, tmp_path, name):
         np.testing.assert_array_equal(READERS[name](tmp_path / name), X + step)
         pool.settle()
         assert os.listdir(tmp_path) == [name] and task not in pool.tasks
+
+
+def test_a_save_that_fails_on_one_task_leaves_the_old_array(ctx, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    x = fh.asarray(X, device=ctx.pool())
+    for name in READERS:
+        fh.save(name, x)
+    fh.call(limit_files, device=TASK_2)
+    for name, read in READERS.items():
+        with pytest.raises(errors.ResourceExhaustedError, match=rf"task:2.*{name}.*Make room"):
+            fh.save(name, -x)
+        with pytest.raises(IndexError):
+            fh.save(name, x[fh.asarray([len(X)], device=x.device)])
+        np.testing.assert_array_equal(read(tmp_path / name), X)
+    assert sorted(os.listdir(tmp_path)) == list(READERS)
 
 
 def test_a_writer_that_wakes_late_spoils_nothing(three, ctx, tmp_path):

@@ -2,8 +2,10 @@
 
 import io
 import os
+import signal
 import subprocess
 import sys
+import threading
 
 import boto3
 import fsspec
@@ -127,6 +129,49 @@ def test_a_save_that_stops_half_way_leaves_no_mixture(s3, pool):
         fh.load("half.zarr", device=pool)
     fh.save("half.zarr", -x)
     np.testing.assert_array_equal(fh.load("half.zarr", device=pool).numpy(), -X)
+
+
+def test_a_pool_that_loses_tasks_finishes_its_save_and_reads_again(s3):
+    def die_in_mid_copy():
+        def cp_file(source, target):
+            copy(source, target)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        store = fsspec.filesystem("s3", use_listings_cache=False)
+        copy, store.cp_file = store.cp_file, cp_file
+
+    with fh.LocalCluster({"worker": 3}, data_dirs=["s3://lab/data"]) as cluster, fh.connect(cluster) as ctx:
+        pool = ctx.pool()
+        fh.save("lost.zarr", fh.asarray(X, device=pool))
+        fh.save("changed.npy", old := fh.load("lost.zarr", device=pool))
+        fh.call(die_in_mid_copy, device=TASK_0)
+        fh.save("lost.zarr", -old)
+        new, changed = fh.load("lost.zarr", device=pool), fh.load("changed.npy", device=pool)
+        assert TASK_0 not in pool.tasks and not keys(s3, "data/lost.zarr.")
+        s3.put_object(Bucket="lab", Key="data/changed.npy", Body=get(s3, "data/changed.npy")[:-8] + bytes(8))
+        pool.settle()
+        cluster.kill(TASK_1)
+        np.testing.assert_array_equal(old.numpy(), X)
+        np.testing.assert_array_equal(new.numpy(), -X)
+        with pytest.raises(errors.DataLossError, match=r"changed\.npy' has changed since"):
+            changed.numpy()
+
+
+def test_small_chunks_are_asked_for_together(s3, pool, tmp_path):
+    def hold_each_until_all_are_asked():
+        def cat_file(url, **span):
+            if "/many.zarr/c/" in url:
+                gate.wait(20)
+            return cat(url, **span)
+
+        store, gate = fsspec.filesystem("s3", use_listings_cache=False), threading.Barrier(4)
+        cat, store.cat_file = store.cat_file, cat_file
+
+    zarr.create_array(tmp_path / "many.zarr", data=X[:8], chunks=(2, 1000))
+    for path in filter(os.path.isfile, tmp_path.rglob("*")):
+        s3.put_object(Bucket="lab", Key=f"data/{path.relative_to(tmp_path)}", Body=path.read_bytes())
+    fh.call(hold_each_until_all_are_asked, device=TASK_1)
+    np.testing.assert_array_equal(fh.load("many.zarr", device=TASK_1).numpy(), X[:8])
 
 
 def test_the_prefix_bounds_every_path(s3, pool, data):

@@ -52,6 +52,13 @@ def test_a_damaged_chunk_is_named(data, place):
         fh.load(data / "x.parquet", device=place)
 
 
+def test_a_datasets_damaged_metadata_is_named(data, pool):
+    xr.Dataset({"t": (("a", "b"), X)}).to_zarr(data / "x.zarr")
+    (file := data / "x.zarr/t/zarr.json").write_text(file.read_text().replace("chunk_shape", "chunk_shade"))
+    with pytest.raises(errors.DataLossError, match=r"x\.zarr' is damaged in its metadata.*chunk_shade"):
+        fh.open_dataset(data / "x.zarr", device=pool)
+
+
 def test_a_truncated_file_is_named(data, place):
     xr.Dataset({"t": (("a", "b"), X)}).to_netcdf(data / "new.nc")
     xr.Dataset({"t": (("a", "b"), X)}).to_netcdf(data / "old.nc", format="NETCDF3_CLASSIC")
@@ -61,6 +68,13 @@ def test_a_truncated_file_is_named(data, place):
             os.truncate(data / name, length)
             with pytest.raises(errors.DataLossError, match=rf"{name}' is damaged"):
                 fh.load(data / name, device=place, **options)
+
+
+def test_an_encrypted_table_is_not_called_damaged(data, place):
+    pd.DataFrame({"a": [1]}).to_parquet(path := data / "table")
+    path.write_bytes(path.read_bytes().replace(b"PAR1", b"PARE"))
+    with pytest.raises(errors.UnimplementedError, match=r"table' is encrypted.*decrypted copy"):
+        fh.load(path, device=place)
 
 
 def test_what_is_not_numbers_is_named_with_what_is(data, place):
@@ -126,6 +140,24 @@ def test_nothing_in_an_hdf5_file_leads_outside(data, tmp_path, place):
                 fh.load(path, device=place, name=name)
         with pytest.raises(errors.PermissionDeniedError):
             fh.open_dataset(path, device=place)
+
+
+@pytest.mark.parametrize("kind", ["raw", "virtual"])
+def test_no_variable_of_a_dataset_leads_outside(data, tmp_path, pool, kind):
+    with h5py.File(secret := str(tmp_path / "secret.h5"), "w") as file:
+        file["x"] = X[0]
+    for name in ("data", "coordinate"):
+        with h5py.File(path := data / f"{name}.nc", "w") as file:
+            if kind == "raw":
+                file.create_dataset("x", (500,), "f8", external=[(secret, 0, 4000)])
+            else:
+                layout = h5py.VirtualLayout((500,), "f8")
+                layout[...] = h5py.VirtualSource(secret, "x", (500,))
+                file.create_virtual_dataset("x", layout)
+            if name == "coordinate":
+                file["x"].make_scale("x")
+        with pytest.raises(errors.PermissionDeniedError, match="--data-dir"):
+            fh.open_dataset(path, device=pool)
 
 
 def test_links_in_circles_end(data, place):

@@ -15,6 +15,7 @@ from farhand.worker.storage import npy
 from farhand.worker.storage.folders import Folders
 
 NPY, ZARR, HDF5, NETCDF3, PARQUET = ".npy", "Zarr", "HDF5", "classic NetCDF", "Parquet"
+_SIGNATURES = {NPY: (npy.MAGIC,), HDF5: (hdf5.SIGNATURE,), NETCDF3: netcdf3.SIGNATURES, PARQUET: parquet.SIGNATURES}
 _SUFFIXES = dict.fromkeys([".h5", ".hdf5", ".he5", ".nc", ".nc4"], HDF5) | dict.fromkeys([".parquet", ".pq"], PARQUET)
 
 
@@ -33,17 +34,19 @@ def format_of(folders: Folders, path: str) -> str:
 def format_in(file: BinaryIO, path: str) -> str:
     """The suffix says only whose error an unknown file gets."""
     start = file.read(len(hdf5.SIGNATURE))
-    for signature, found in ((npy.MAGIC, NPY), (hdf5.SIGNATURE, HDF5), (parquet.SIGNATURE, PARQUET)):
-        if start.startswith(signature):
+    for found, signatures in _SIGNATURES.items():
+        if start.startswith(signatures):
             return found
-    if start.startswith(netcdf3.SIGNATURES):
-        return NETCDF3
     size, offset = file.seek(0, os.SEEK_END), 512
     while offset < size:  # HDF5 may follow a block of the writer's own, as in MATLAB's files.
         file.seek(offset)
         if file.read(len(hdf5.SIGNATURE)) == hdf5.SIGNATURE:
             return HDF5
         offset *= 2
+    return named_as(path)
+
+
+def named_as(path: str) -> str:
     return _SUFFIXES.get(os.path.splitext(path)[1].lower(), NPY)
 
 

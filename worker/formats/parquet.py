@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,13 +13,13 @@ from numpy.typing import NDArray
 
 from farhand.ops.base import DType
 from farhand.protos import wire
-from farhand.protos.errors import InvalidArgumentError, NotFoundError
+from farhand.protos.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from farhand.worker.formats import boxes
 from farhand.worker.formats.boxes import Box
 from farhand.worker.formats.source import Source, library, listed, parsing, type_error
 from farhand.worker.storage.volume import Volume
 
-SIGNATURE = b"PAR1"
+SIGNATURES = (b"PAR1", b"PARE")  # The second has an encrypted footer.
 _BATCH_ROWS = 1 << 16
 
 
@@ -27,7 +28,7 @@ class Table(Source):
         """One name that is not in a list gives a vector."""
         self._volume, self._path, self.places = volume, path, [volume.resolve(path)]
         self._parquet = library("pyarrow.parquet", "parquet", path)
-        with volume.open(path) as file, parsing(path, "its Parquet footer"):
+        with volume.open(path) as file, parsing(path, "its Parquet footer"), _unencrypted(path):
             table = self._parquet.ParquetFile(file)
             self._metadata, schema = table.metadata, table.schema_arrow
             index = (schema.pandas_metadata or {}).get("index_columns", ())
@@ -69,7 +70,7 @@ class Table(Source):
         return self.columns[slice(*box[1])] if len(box) == 2 else self.columns
 
     def _batches(self, group: int, names: Sequence[str]) -> Iterator[Any]:
-        with self._volume.open(self._path) as file:
+        with self._volume.open(self._path) as file, _unencrypted(self._path):
             options = {"buffer_size": wire.MIB, "pre_buffer": False, "page_checksum_verification": True}
             table = self._parquet.ParquetFile(file, metadata=self._metadata, **options)
             yield from table.iter_batches(_BATCH_ROWS, [group], list(dict.fromkeys(names)), use_threads=False)
@@ -92,6 +93,19 @@ class Table(Source):
                 f"Pass columns= with numeric ones: {usable}"
             )
         return dtype
+
+
+@contextlib.contextmanager
+def _unencrypted(path: str) -> Iterator[None]:
+    """Arrow raises the same type for damage."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None or "crypt" not in str(error):
+            raise
+        raise UnimplementedError(
+            f"{path!r} is encrypted, in whole or in a column that was asked for. Write a decrypted copy with pyarrow"
+        ) from None
 
 
 def _numeric(kind: Any) -> DType | None:

@@ -11,17 +11,19 @@ import posixpath
 import stat
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from farhand.protos.errors import DataLossError, InvalidArgumentError
-from farhand.worker.storage.buckets import UNFINISHED
+from farhand.worker.storage.buckets import AT_ONCE, UNFINISHED
 from farhand.worker.storage.volume import Volume
 
 T = TypeVar("T")
 _DESCRIPTIONS = ("zarr.json", ".zarray", ".zmetadata")
+_requests = ContextVar[ThreadPoolExecutor]("requests")  # So that a tile's chunks share an object store's latency.
 
 
 class _Inline(ThreadPoolExecutor):
@@ -44,7 +46,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     else:  # The client's device, in a notebook.
         with ThreadPoolExecutor(1) as other:
             return other.submit(run, work).result()
-    loop = asyncio.new_event_loop()
+    loop, token = asyncio.new_event_loop(), _requests.set(requests := ThreadPoolExecutor(AT_ONCE, "farhand-store"))
     try:
         loop.set_default_executor(_Inline())
         return loop.run_until_complete(work)
@@ -53,6 +55,8 @@ def run(work: Coroutine[Any, Any, T]) -> T:
             for task in others:
                 task.cancel()
             loop.run_until_complete(asyncio.gather(*others, return_exceptions=True))
+        requests.shutdown(cancel_futures=True)
+        _requests.reset(token)
         loop.close()
 
 
@@ -95,7 +99,10 @@ class FolderStore(Store):
             case SuffixByteRequest():
                 span = -byte_range.suffix, None
         try:
-            data = self._volume.read(path, *span)
+            if self._volume.is_disk:
+                data = self._volume.read(path, *span)
+            else:
+                data = await asyncio.wrap_future(_requests.get().submit(self._volume.read, path, *span))
         except (FileNotFoundError, NotADirectoryError):
             return None
         if not data and span[0] != span[1]:  # Zarr would take a shard that has been cut short for a missing one.

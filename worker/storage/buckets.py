@@ -19,7 +19,7 @@ from farhand.worker.storage.volume import URL, Volume, outside
 UNFINISHED = b"farhand is replacing this array, or was stopped while it did: "
 _DRAFTS = ".farhand-drafts"
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
-_AT_ONCE = 16  # Requests, while a draft is moved or removed.
+AT_ONCE = 16  # Requests, for the many small objects of a Zarr array.
 
 
 def root(url: str) -> str:
@@ -165,7 +165,7 @@ def _key(url: str, name: str) -> str:
 
 
 def _each(url: str, request: Callable[[Any, str], object], keys: set[str]) -> None:
-    with _asking(url) as store, ThreadPoolExecutor(_AT_ONCE, "farhand-store") as threads:
+    with _asking(url) as store, ThreadPoolExecutor(AT_ONCE, "farhand-store") as threads:
         list(threads.map(lambda key: request(store, key), keys))
 
 

@@ -30,7 +30,7 @@ def _load(job: Job) -> Any:
     except (NotFoundError, PermissionDeniedError) as error:
         raise type(error)(
             f"{error}. It was there when fh.load first looked, and every task of a pool must see it for as long as "
-            "tensors depend on it: give them all the same shared data folder"
+            "tensors depend on it. If it has not been moved or deleted, give them all the same shared data folder"
         ) from None
     team.all_gather(())  # So that all fail if one does.
     return result
