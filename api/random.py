@@ -2,6 +2,7 @@
 
 A generator is a seed and a count of its draws, both kept on the client, so it outlives any worker. A seed gives the
 same numbers on any task, and one other series on any pool. They are not the numbers that NumPy gives for that seed.
+The plain functions, such as `fh.random.normal`, share one generator, and draw wherever a new tensor would go.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,8 +35,58 @@ from farhand.ops import elementwise
 from farhand.ops import random as ops
 from farhand.ops.base import Op
 from farhand.ops.rules import new_shape, one_axis
+from farhand.protos.errors import InvalidArgumentError
 
-__all__ = ["Generator", "default_rng"]
+__all__ = [
+    "Generator",
+    "RandomState",
+    "beta",
+    "binomial",
+    "chisquare",
+    "choice",
+    "default_rng",
+    "dirichlet",
+    "exponential",
+    "f",
+    "gamma",
+    "geometric",
+    "gumbel",
+    "hypergeometric",
+    "laplace",
+    "logistic",
+    "lognormal",
+    "logseries",
+    "multinomial",
+    "multivariate_normal",
+    "negative_binomial",
+    "noncentral_chisquare",
+    "noncentral_f",
+    "normal",
+    "pareto",
+    "permutation",
+    "poisson",
+    "power",
+    "rand",
+    "randint",
+    "randn",
+    "random",
+    "random_integers",
+    "random_sample",
+    "rayleigh",
+    "seed",
+    "shuffle",
+    "standard_cauchy",
+    "standard_exponential",
+    "standard_gamma",
+    "standard_normal",
+    "standard_t",
+    "triangular",
+    "uniform",
+    "vonmises",
+    "wald",
+    "weibull",
+    "zipf",
+]
 
 _CHECKER = np.random.default_rng(0)
 
@@ -213,9 +264,46 @@ class Generator(Distributions):
             root = _sampling.square_root(spread.astype(np.float64), method, check_valid, tol)
             return self.standard_normal((*(_as_size(size) or ()), len(centre))) @ root.T + centre
 
+    def spawn(self, n_children: int) -> list[Self]:
+        """New generators on the same device, independent of this one and of each other. Each counts as a draw."""
+        _check_untraced(self, "spawn")
+        seeds = [[int(self._key), int(self._next_counter()), 1] for _ in range(n_children)]
+        return [type(self)(seed, self._device) for seed in seeds]
+
     def __repr__(self) -> str:
         seed, draws = self._get_state()
-        return f"<Generator seed={seed} draws={draws} device={self._device}>"
+        return f"<{type(self).__name__} seed={seed} draws={draws} device={self._device}>"
+
+
+class RandomState(Generator):
+    """A generator that also has NumPy's older names. The functions of `fh.random` are the methods of a shared one."""
+
+    def seed(self, seed: int | Sequence[int] | None = None) -> None:
+        """Starts again from this seed, or from the operating system's if it is None."""
+        _check_untraced(self, "seed")
+        self._set_state((_as_key(seed), 0))
+
+    def rand(self, *shape: int) -> Tensor:
+        """Floats from 0 up to but not including 1, with these lengths of the axes."""
+        return self.random(shape or None)
+
+    def randn(self, *shape: int) -> Tensor:
+        """Standard normal floats, with these lengths of the axes."""
+        return self.standard_normal(shape or None)
+
+    def randint(
+        self, low: Operand, high: Operand | None = None, size: Ints | None = None, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """Integers from `low` up to but not including `high`, or from 0 up to `low`."""
+        return self.integers(low, high, size, dtype)
+
+    def random_integers(self, low: Operand, high: Operand | None = None, size: Ints | None = None) -> Tensor:
+        """Integers from `low` to `high`, or from 1 to `low`, with both ends."""
+        return self.integers(*((1, low) if high is None else (low, high)), size, endpoint=True)
+
+    def random_sample(self, size: Ints | None = None) -> Tensor:
+        """Floats from 0 up to but not including 1."""
+        return self.random(size)
 
 
 def default_rng(seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> Generator:
@@ -233,6 +321,13 @@ def state_of(generator: Generator) -> tuple[int, int]:
 
 def set_state(generator: Generator, state: Sequence[int]) -> None:
     generator._set_state(state)
+
+
+def _check_untraced(generator: Generator, method: str) -> None:
+    if scope.mode.get().trace not in (None, generator._made_in):
+        raise InvalidArgumentError(
+            f"{method} would run only while this function is traced, and not at each call. Call it outside the function"
+        )
 
 
 def _as_key(seed: int | Sequence[int] | None) -> int:
@@ -257,3 +352,51 @@ def _as_float64(x: Operand) -> Any:
     if isinstance(x, int | float):  # Second, since a traced float is both, and `float` would tie the trace to it.
         return float(x)
     return np.asarray(x).astype(np.float64, casting="same_kind")
+
+
+_shared = RandomState()
+beta = _shared.beta
+binomial = _shared.binomial
+chisquare = _shared.chisquare
+choice = _shared.choice
+dirichlet = _shared.dirichlet
+exponential = _shared.exponential
+f = _shared.f
+gamma = _shared.gamma
+geometric = _shared.geometric
+gumbel = _shared.gumbel
+hypergeometric = _shared.hypergeometric
+laplace = _shared.laplace
+logistic = _shared.logistic
+lognormal = _shared.lognormal
+logseries = _shared.logseries
+multinomial = _shared.multinomial
+multivariate_normal = _shared.multivariate_normal
+negative_binomial = _shared.negative_binomial
+noncentral_chisquare = _shared.noncentral_chisquare
+noncentral_f = _shared.noncentral_f
+normal = _shared.normal
+pareto = _shared.pareto
+permutation = _shared.permutation
+poisson = _shared.poisson
+power = _shared.power
+rand = _shared.rand
+randint = _shared.randint
+randn = _shared.randn
+random = _shared.random
+random_integers = _shared.random_integers
+random_sample = _shared.random_sample
+rayleigh = _shared.rayleigh
+seed = _shared.seed
+shuffle = _shared.shuffle
+standard_cauchy = _shared.standard_cauchy
+standard_exponential = _shared.standard_exponential
+standard_gamma = _shared.standard_gamma
+standard_normal = _shared.standard_normal
+standard_t = _shared.standard_t
+triangular = _shared.triangular
+uniform = _shared.uniform
+vonmises = _shared.vonmises
+wald = _shared.wald
+weibull = _shared.weibull
+zipf = _shared.zipf

@@ -23,13 +23,13 @@ SPELLINGS = {
     "copy": "x.copy() array asanyarray ascontiguousarray asfortranarray",
     "add": "nn.bias_add polyadd polysub",
     "subtract": "diff ediff1d gradient",
-    "multiply": "linalg.cross linalg.outer cross kron outer polyder polydiv polyint polyval",
+    "multiply": "linalg.cross linalg.outer cross kron outer polyder polydiv polyint polyval ufunc.outer",
     "special.digamma": "special.psi",
     "zeros": "empty empty_like zeros_like",
     "full": "full_like ones ones_like",
     "arange": "fft.fftfreq fft.rfftfreq "
     "bartlett blackman diag_indices diag_indices_from fromfunction hamming hanning indices tri",
-    "matmul": "corrcoef cov linalg.matrix_power tensordot vecdot dot inner linalg.multi_dot vdot",
+    "matmul": "corrcoef cov linalg.matrix_power tensordot vecdot dot inner linalg.multi_dot vdot matvec vecmat",
     "sum": "linalg.matrix_norm linalg.vector_norm linalg.norm trapezoid",
     "linalg.svd": "linalg.lstsq linalg.pinv polyfit",
     "linalg.svdvals": "linalg.matrix_rank linalg.cond",
@@ -39,8 +39,8 @@ SPELLINGS = {
     "corners": "print(x)",
     "index": "x[a:b] x[i] unstack array_split dsplit hsplit split vsplit",
     "gather": "x[indices] x[mask] linalg.diagonal linalg.trace compress diagonal extract trace",
-    "take": "take_along_axis",
-    "assign": "x[key]=y diag diagflat insert",
+    "take": "take_along_axis place",
+    "assign": "x[key]=y diag diagflat insert copyto fill_diagonal put put_along_axis putmask",
     "add_in_place": "x+=y",
     "broadcast_to": "broadcast_arrays",
     "concat": "append block column_stack concatenate dstack hstack resize vstack",
@@ -48,21 +48,19 @@ SPELLINGS = {
     "unique": "unique_all unique_counts unique_inverse unique_values unique intersect1d setdiff1d setxor1d union1d",
     "sort": "sort_complex",
     "argsort": "lexsort",
-    "nonzero": "argwhere flatnonzero mask_indices",
+    "nonzero": "argwhere flatnonzero mask_indices piecewise",
     "searchsorted": "digitize",
     "quantile": "median nanmedian nanpercentile nanquantile percentile",
     "bin_edges": "histogram_bin_edges",
     "bincount": "histogram2d histogramdd",
     "mean": "average",
-    "max": "ptp",
+    "max": "ptp amax",
     "any": "trim_zeros",
-    "remainder": "ravel_multi_index unravel_index",
-    "bitwise_or": "packbits",
-    "bitwise_and": "unpackbits",
+    "remainder": "ravel_multi_index unravel_index divmod",
     "eye": "identity",
     "linspace": "geomspace logspace",
-    "cumulative_sum": "unwrap",
-    "cumulative_prod": "vander",
+    "cumulative_sum": "unwrap cumsum",
+    "cumulative_prod": "vander cumprod",
     "linalg.inv": "linalg.tensorinv",
     "linalg.solve": "linalg.tensorsolve",
     "linalg.eigvals": "roots",
@@ -79,7 +77,21 @@ SPELLINGS = {
     "random.unit": "rng.random rng.uniform",
     "random.standard_normal": "rng.normal",
     "random.integers": "rng.integers",
-    "random.permutation": "rng.permutation",
+    "random.permutation": "rng.permutation rng.choice rng.shuffle",
+    "all": "allclose array_equal array_equiv real_if_close",
+    "min": "amin",
+    "atan2": "angle",
+    "round": "around",
+    "trunc": "fix",
+    "frexp.0": "frexp",
+    "modf.0": "modf",
+    "equal": "isclose iscomplex isneginf isposinf isreal",
+    "where": "select",
+    "random.draw": "rng.gamma rng.poisson rng.*",
+    "ufunc.accumulate": "ufunc.accumulate",
+    "ufunc.at": "ufunc.at",
+    "ufunc.reduce": "ufunc.reduce",
+    "ufunc.reduceat": "ufunc.reduceat",
     "variable": "Variable",
     "Variable.assign": "v.assign",
     "assign_add": "v.assign_add",
@@ -93,7 +105,7 @@ SPELLINGS = {
 UNLISTED = {
     *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "scatter", "store_code")),
     *in_place.IN_PLACE.values(),
-    *(REGISTRY[name] for name in ("bin_index", "require")),
+    *(REGISTRY[name] for name in ("bin_index", "complex_of", "frexp.1", "modf.1", "require", "special.i0", "within")),
     *(variables.add_rows, variables.decay_and_add, variables.destroy, variables.rehearse, variables.update_items),
     *(*promises.PREPARING, promises.agree, promises.commit, promises.vote),
 }
@@ -101,13 +113,14 @@ UNLISTED = {
 NOT_OPS = """
     __array_namespace_info__ asarray broadcast_shapes can_cast connect custom_gradient device fetch finfo from_dlpack
     function grad iinfo isdtype load_plugin not_differentiable register_device register_engine register_gradient
-    register_op result_type value_and_grad apply_over_axes ndim shape size
+    register_op result_type value_and_grad apply_over_axes ndim shape size iscomplexobj isrealobj
 """
 
 
 def functions() -> set[str]:
     """The public functions on arrays, each under one name."""
     found = {name for name in fh.__all__ if inspect.isfunction(getattr(fh, name))}
+    found -= {name for name in found if (own := getattr(fh, name).__name__) != name and own in found}
     for chapter in ("emath", "fft", "linalg", "nn", "special"):
         found |= {f"{chapter}.{name}" for name in getattr(fh, chapter).__all__ if name not in found}
     return found - set(NOT_OPS.split())

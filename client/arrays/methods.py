@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from farhand.client.arrays import apply, tensor
+from farhand.client.arrays.flat import Flat
 from farhand.client.arrays.operators import Operand, Operators
 
 if TYPE_CHECKING:
@@ -37,6 +38,15 @@ class Methods(Operators):
         """`np.name(self, ...)`. The usual calls go round it, so that they need not load NumPy's functions."""
         result: Tensor = getattr(np, name)(self, *arguments, **options)
         return result
+
+    @property
+    def flat(self) -> Flat:
+        """The elements in C order, to be read and written by their place: `x.flat[::4] = 0`."""
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, values: Operand) -> None:
+        Flat(self)[:] = values
 
     @property
     def itemsize(self) -> int:
@@ -117,6 +127,8 @@ class Methods(Operators):
 
     def take(self, indices: Operand, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
         """The slices at `indices` along an axis. An index out of bounds is reported when the result is read."""
+        if out is None and mode == "raise":
+            return self._call("take", indices, axis=axis)
         return self._as_numpy("take", indices, axis, out, mode)
 
     def put(self, indices: Operand, values: Operand, mode: str = "raise") -> None:
@@ -167,13 +179,6 @@ class Methods(Operators):
         """Each element rounded to `decimals` places, with a tie going to the even digit."""
         return self._as_numpy("round", decimals, out) if decimals or out is not None else self._call("round")
 
-    def _reduced(self, name: str, axis: Any, keepdims: bool, options: dict[str, Any], **given: Any) -> Tensor:
-        """`given` has those of NumPy's arguments that ask for nothing when they are None."""
-        for key, value in given.items():
-            if value is not None:
-                options[key] = value
-        return (self._as_numpy if options else self._call)(name, axis=axis, keepdims=keepdims, **options)
-
     def sum(
         self,
         axis: Axes | None = None,
@@ -184,7 +189,9 @@ class Methods(Operators):
         **options: Any,
     ) -> Tensor:
         """The sum over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        return self._reduced("sum", axis, keepdims, options, dtype=dtype, out=out)
+        if out is None and not options:
+            return self._call("sum", axis=axis, dtype=dtype, keepdims=keepdims)
+        return self._as_numpy("sum", axis, dtype, out, keepdims, **options)
 
     def prod(
         self,
@@ -196,7 +203,9 @@ class Methods(Operators):
         **options: Any,
     ) -> Tensor:
         """The product over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        return self._reduced("prod", axis, keepdims, options, dtype=dtype, out=out)
+        if out is None and not options:
+            return self._call("prod", axis=axis, dtype=dtype, keepdims=keepdims)
+        return self._as_numpy("prod", axis, dtype, out, keepdims, **options)
 
     def mean(
         self,
@@ -208,7 +217,9 @@ class Methods(Operators):
         **options: Any,
     ) -> Tensor:
         """The mean over the given axes, or over all. With `dtype`, the elements and the result are converted to it."""
-        return self._reduced("mean", axis, keepdims, options, dtype=dtype, out=out)
+        if dtype is None and out is None and not options:
+            return self._call("mean", axis=axis, keepdims=keepdims)
+        return self._as_numpy("mean", axis, dtype, out, keepdims, **options)
 
     def std(
         self,
@@ -221,7 +232,9 @@ class Methods(Operators):
         **options: Any,
     ) -> Tensor:
         """The standard deviation, with the count less `ddof` as the divisor."""
-        return self._reduced("std", axis, keepdims, options, dtype=dtype, out=out, ddof=ddof or None)
+        if dtype is None and out is None and not options:
+            return self._call("std", axis=axis, correction=ddof, keepdims=keepdims)
+        return self._as_numpy("std", axis, dtype, out, ddof, keepdims, **options)
 
     def var(
         self,
@@ -234,38 +247,56 @@ class Methods(Operators):
         **options: Any,
     ) -> Tensor:
         """The variance, with the count less `ddof` as the divisor."""
-        return self._reduced("var", axis, keepdims, options, dtype=dtype, out=out, ddof=ddof or None)
+        if dtype is None and out is None and not options:
+            return self._call("var", axis=axis, correction=ddof, keepdims=keepdims)
+        return self._as_numpy("var", axis, dtype, out, ddof, keepdims, **options)
 
     def min(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """The smallest element over the given axes, or over all."""
-        return self._reduced("min", axis, keepdims, options, out=out)
+        if out is None and not options:
+            return self._call("min", axis=axis, keepdims=keepdims)
+        return self._as_numpy("min", axis, out, keepdims, **options)
 
     def max(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """The largest element over the given axes, or over all."""
-        return self._reduced("max", axis, keepdims, options, out=out)
+        if out is None and not options:
+            return self._call("max", axis=axis, keepdims=keepdims)
+        return self._as_numpy("max", axis, out, keepdims, **options)
 
     def all(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether every element is true, over the given axes or over all."""
-        return self._reduced("all", axis, keepdims, options, out=out)
+        if out is None and not options:
+            return self._call("all", axis=axis, keepdims=keepdims)
+        return self._as_numpy("all", axis, out, keepdims, **options)
 
     def any(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether some element is true, over the given axes or over all."""
-        return self._reduced("any", axis, keepdims, options, out=out)
+        if out is None and not options:
+            return self._call("any", axis=axis, keepdims=keepdims)
+        return self._as_numpy("any", axis, out, keepdims, **options)
 
     def argmin(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         """The index of the first smallest element, in the flattened tensor if `axis` is None."""
-        return self._reduced("argmin", axis, keepdims, {}, out=out)
+        if out is None:
+            return self._call("argmin", axis=axis, keepdims=keepdims)
+        return self._as_numpy("argmin", axis, out, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         """The index of the first largest element, in the flattened tensor if `axis` is None."""
-        return self._reduced("argmax", axis, keepdims, {}, out=out)
+        if out is None:
+            return self._call("argmax", axis=axis, keepdims=keepdims)
+        return self._as_numpy("argmax", axis, out, keepdims=keepdims)
 
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:
         """The running sum along an axis, or along the flattened tensor if `axis` is None."""
+        if out is None and (len(self.shape) == 1 or (self.shape and axis is not None)):
+            return self._call("cumulative_sum", axis=axis, dtype=dtype)
         return self._as_numpy("cumsum", axis, dtype, out)
 
     def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:
         """The running product along an axis, or along the flattened tensor if `axis` is None."""
+        if out is None and (len(self.shape) == 1 or (self.shape and axis is not None)):
+            return self._call("cumulative_prod", axis=axis, dtype=dtype)
         return self._as_numpy("cumprod", axis, dtype, out)
 
     def argsort(self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:

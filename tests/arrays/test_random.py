@@ -262,3 +262,32 @@ def test_a_bad_value_in_a_tensor_raises_where_the_draw_is_read(device):
 def test_a_bad_seed_is_refused(seed, kind):
     with pytest.raises(kind):
         fh.random.default_rng(seed)
+
+
+def test_the_plain_functions_share_a_seed_and_follow_the_scope(device):
+    def draws():
+        fh.random.seed(5)
+        with fh.device(device):
+            return [fh.random.rand(2, 3), fh.random.randn(), fh.random.randint(4, size=99), fh.random.poisson(3, 2)]
+
+    found, rng = draws(), fh.random.default_rng(5, device)
+    wanted = [rng.random((2, 3)), rng.standard_normal(), rng.integers(4, size=99), rng.poisson(3, 2)]
+    assert {x.device for x in found} == {device}
+    assert [x.tolist() for x in found] == [x.tolist() for x in wanted] == [x.tolist() for x in draws()]
+    assert set(fh.random.RandomState(0).random_integers(3, size=99).tolist()) == {1, 2, 3}
+
+
+def test_spawned_generators_differ_and_can_be_spawned_again(device):
+    def draws():
+        rng = fh.random.default_rng(0, device)
+        family = [rng, *rng.spawn(2), *rng.spawn(1)[0].spawn(1)]
+        assert {each.random().device for each in family} == {device}
+        return [each.random().item() for each in family]
+
+    assert draws() == draws()
+    assert len(set(draws())) == 4
+
+
+def test_seeding_in_a_traced_function_is_refused(device):
+    with pytest.raises(fh.errors.InvalidArgumentError, match="outside the function"):
+        fh.function(lambda x: fh.random.seed(0) or x)(fh.ones(2, device=device))

@@ -1,5 +1,6 @@
 """Ufuncs' options and methods, and writes in place, as `np.f(tensor)` on a task and on a pool."""
 
+import operator
 import re
 
 import numpy as np
@@ -46,6 +47,9 @@ k.all(where=j > 0); m.cumsum(0, out=n); m.clip(0, 1, m); m.round(1, n); m.take(j
 xp.sum(m, where=k); xp.std(m, ddof=1, where=k); xp.max(m, axis=0, initial=1); xp.round(m, 2)
 np.cumsum(j, 0, float, m); np.cumprod(v, out=v); np.clip(m, w, None, out=n, where=k); np.clip(j, min=0, dtype=float)
 np.round(m, 2, out=m); np.take(m, j[:, 0] * 9, 0, mode='clip'); np.take(v, j, out=n); np.where(k); np.fix(m, n)
+xp.sum(m, 0, 'float32'); xp.var(m, 1)
+xp.clip(m, 0, 1, m); xp.clip(m, a_min=0, a_max=w); xp.clip(m, max=0, out=n, where=k); xp.take(v, j * 9, mode='wrap')
+xp.argmax(m, 1, out=i); xp.round(m, 1, out=n); np.cumulative_sum(k, axis=0, out=m); xp.cumulative_prod(v, out=v)
 np.isposinf(m / 0, k); np.nan_to_num(np.divide(m, 0, out=m), copy=False, posinf=9, neginf=-9)
 """
 METHODS = """
@@ -69,11 +73,15 @@ np.put(m, j, v); np.put(m.T, j * 30, m, 'wrap'); m[1:].put([0, 0, 7], [1, 2]); n
 np.putmask(m, k, w); np.putmask(m.T, k, m); np.putmask(k, k[::-1], False); np.place(m, k, v); np.place(m.T, k, m)
 np.put_along_axis(m, j, n, 0); np.put_along_axis(m, np.argsort(m), m, 1); np.put_along_axis(m.T, j.T[:, :2], 0, 1)
 np.fill_diagonal(m, 0); np.fill_diagonal(m[::-1], w, True); np.fill_diagonal(m.T, m); np.fill_diagonal(c[:3], w)
+m.flat[7]; m.T.flat[::-6]; m.flat[j]; m.flat[k.ravel()]; m.flat.copy(); setitem(m.flat[:5], ..., 0); m.flat != v[0]
+setitem(m.flat, np.s_[::6], w); setitem(m.T.flat, -1, 2); setitem(j.flat, i, [1.5, 2]); setattr(m, 'flat', w)
+setitem(m.flat, k.ravel(), v); setitem(m[::-1].flat, np.s_[99:2:-7], m); setitem(m.flat, np.s_[5:5], 1)
 """
 ON_VARIABLES = """
 np.add(m, 1, out=m); np.sqrt(m, out=m, where=m > 0); np.add.at(w, i, v); np.add.at(w, j % 5, m); np.maximum.at(m, i, w)
 np.copyto(m, 0, where=k); np.put(m, j, v); np.putmask(m, k, w); np.place(m, k, w); np.put_along_axis(m, j, n, 0)
 np.fill_diagonal(m, w); np.sum(m, 0, out=w, where=k); np.add.at(m, 0, 1); np.choose(i, m.T); np.divmod(m, n)
+setitem(m.flat, np.s_[::6], w); m.flat[j]
 """
 
 
@@ -85,7 +93,7 @@ def outcome(expression, xp, make):
     """The expression's results, and then the arrays that it names."""
     arrays = {name: make(x) for name, x in ARRAYS.items() if re.search(rf"(?<![\w'.]){name}(?![\w=])", expression)}
     with np.errstate(all="ignore"):
-        results = eval(expression, {"np": np, "xp": xp, **arrays})
+        results = eval(expression, {"np": np, "xp": xp, "setitem": operator.setitem, **arrays})
     return [x for x in tree.leaves(results) if x is not None] + list(arrays.values())
 
 
@@ -120,11 +128,13 @@ def test_variables_serve_as_arguments_and_as_targets(expression, device, pool):
     "expression",
     cases("""
     np.add(m, n, out=j); np.add(m, n, out=w); np.add(m, n, dtype=int); np.add(m, n, where=j); np.add(m, n, axis=0)
-    np.add(s, m, casting='no'); np.add(w, w, out=w, where=k); xp.modf(m, out=n); xp.add(m, n, out=[0]); np.min(m, where=k)
-    np.subtract.reduce(m, None); np.maximum.reduce(m[:0]); xp.negative.reduce(m); np.sum(m, 0, out=v); np.sum(w, where=k)
+    np.add(s, m, casting='no'); np.add(w, w, out=w, where=k); xp.modf(m, out=n); xp.add(m, n, out=[0])
+    np.subtract.reduce(m, None); np.maximum.reduce(m[:0]); xp.negative.reduce(m); np.sum(m, 0, out=v)
+    np.min(m, where=k); np.sum(w, where=k); xp.put([1], 0, 1)
     np.add.accumulate(m, None); np.add.reduceat(m, j); np.add.reduceat(m, v); np.gcd.reduce(m); xp.matvec.reduce(m)
-    np.add.at(w, i, w); xp.add.at(w, i); xp.negative.at(w, i, 1); np.add.at(w, v, 1); xp.exp.outer(v, w); xp.put([1], 0, 1)
+    np.add.at(w, i, w); xp.add.at(w, i); xp.negative.at(w, i, 1); np.add.at(w, v, 1); xp.exp.outer(v, w)
     np.var(m, ddof=1, correction=1); np.take(m, i, mode='far'); np.round(k, 1); np.piecewise(m, [k], [1, 2, 3])
+    m.flat[0, 0]; m.flat[115]; setitem(m.flat, 115, 0); setitem(m.flat, k[0], 0)
     """),
 )
 @pytest.mark.filterwarnings("ignore:'where' used without")

@@ -53,7 +53,7 @@ def _tried(ufunc: np.ufunc, method: str, x: Tensor, *arguments: Any, dtype: Any,
 
 
 def _check_runs(ufunc: np.ufunc, method: str) -> None:
-    if ufunc not in elementwise.UFUNCS:
+    if ufunc not in elementwise.UFUNCS or (ufunc is np.ldexp and method != "at"):  # Its two dtypes always differ.
         raise TypeError(f"the NumPy ufunc {ufunc.__name__}.{method} does not run on tensors; {CURE}")
 
 

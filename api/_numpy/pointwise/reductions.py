@@ -69,6 +69,19 @@ def _place_of(plain: Callable[..., Tensor]) -> Callable[..., Any]:
     return place
 
 
+def _with_out(plain: Callable[..., Tensor]) -> Callable[..., Any]:
+    def running(
+        x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
+    ) -> Any:
+        [given] = as_tensors(x)
+        if dtype is None and hasattr(out, "dtype"):
+            dtype = np.result_type(given.dtype, out.dtype)
+        result = plain(given, axis=axis, dtype=dtype, include_initial=include_initial)
+        return outputs.stored(plain.__name__, result, out)
+
+    return running
+
+
 amax = _extreme(np.maximum, xp.max, "amax", "largest")
 amin = _extreme(np.minimum, xp.min, "amin", "smallest")
 
@@ -165,6 +178,8 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "any": _truth(np.logical_or, xp.any),
     "argmax": _place_of(xp.argmax),
     "argmin": _place_of(xp.argmin),
+    "cumulative_prod": _with_out(xp.cumulative_prod),
+    "cumulative_sum": _with_out(xp.cumulative_sum),
     "max": amax,
     "mean": _mean,
     "min": amin,
