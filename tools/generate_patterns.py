@@ -92,6 +92,7 @@ SPELLINGS = {
     "ufunc.at": "ufunc.at",
     "ufunc.reduce": "ufunc.reduce",
     "ufunc.reduceat": "ufunc.reduceat",
+    "load_surveyed": "open_dataset",
     "variable": "Variable",
     "Variable.assign": "v.assign",
     "assign_add": "v.assign_add",
@@ -105,6 +106,7 @@ SPELLINGS = {
 UNLISTED = {
     *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "scatter", "store_code")),
     *in_place.IN_PLACE.values(),
+    *(REGISTRY[name] for name in ("locate_file", "look_into_dataset", "survey_files")),
     *(REGISTRY[name] for name in ("bin_index", "complex_of", "frexp.1", "modf.1", "require", "special.i0", "within")),
     *(variables.add_rows, variables.decay_and_add, variables.destroy, variables.rehearse, variables.update_items),
     *(*promises.PREPARING, promises.agree, promises.commit, promises.vote),
