@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
@@ -233,7 +233,7 @@ class Operators(Pointer):
         """The `farhand` module, which is how libraries that follow the Array API standard find its functions."""
         if api_version not in _API_VERSIONS:
             raise ValueError(f"Array API version {api_version!r} is not supported; the latest is {_API_VERSIONS[-1]}")
-        return importlib.import_module("farhand")
+        return sys.modules["farhand"]  # Every method asks, and this module is part of it.
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         """Runs a ufunc as the matching op. NumPy's own operators arrive here too, so its operands follow the tensor."""
