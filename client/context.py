@@ -16,7 +16,7 @@ from farhand.client.arrays import html
 from farhand.client.connection import membership
 from farhand.client.connection.link import Link
 from farhand.client.connection.profile import Profile
-from farhand.client.connection.progress import showing
+from farhand.client.connection.progress import with_bar
 from farhand.client.connection.session import LOST, Session
 from farhand.client.connection.state import DONE, UPDATED, ContextState
 from farhand.client.dispatch import reading, scope
@@ -197,8 +197,7 @@ class Context:
         With `progress`, a wait of over two seconds shows a bar on a terminal or in a notebook.
         """
         if progress:
-            with showing([self._inside]):
-                return self.sync(timeout)
+            return with_bar([self._inside], lambda: self.sync(timeout))
         inside, deadline = self._inside, deadline_in(timeout)
         inside.check_open()
         barriers = inside.await_pools(DONE, deadline)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import socket
 import subprocess
 import sys
@@ -109,6 +110,28 @@ class LeakCheck:
         # Python lists a native thread for ever once it has called into the interpreter, running or not.
         ours = (thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
         return [thread for thread in ours if thread not in self._threads]
+
+
+def interruptions(action, stride=1):
+    """Yields after each run of `action`, interrupted one point later: as a function starts, or a call to C ends."""
+    action()
+    for point in itertools.count(0, stride):
+        passed = itertools.count()
+
+        def interrupt(frame, event, argument, point=point, passed=passed):
+            if event in ("call", "c_return") and next(passed) == point:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(interrupt)
+                action()
+            finally:
+                sys.setprofile(None)
+        if next(passed) <= point:
+            assert point > 3
+            return
+        yield point
 
 
 def here():

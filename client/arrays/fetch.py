@@ -7,7 +7,7 @@ from typing import Any
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.pointer import value_of
 from farhand.client.arrays.tree import leaves, with_leaves
-from farhand.client.connection.progress import showing
+from farhand.client.connection.progress import with_bar
 from farhand.client.dispatch import reading, scope
 from farhand.client.threads.waiting import deadline_in
 
@@ -18,8 +18,7 @@ def fetch(tree: Any, timeout: float | None = None, *, progress: bool = False) ->
     With `progress`, a wait of over two seconds shows a bar on a terminal or in a notebook.
     """
     if progress:
-        with showing(list(scope.open_contexts)):
-            return fetch(tree, timeout)
+        return with_bar(list(scope.open_contexts), lambda: fetch(tree, timeout))
     deadline, found = deadline_in(timeout), leaves(tree)
     arrays = iter(reading.arrays([value_of(leaf, deadline) for leaf in found if isinstance(leaf, Array)], deadline))
     return with_leaves(tree, (next(arrays) if isinstance(leaf, Array) else leaf for leaf in found))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Sized
+from typing import Any, TypeVar
 
 from farhand.client.connection.state import ContextState
 from farhand.client.events import source_lines
+from farhand.client.threads.uninterrupted import start_thread
 
+T = TypeVar("T")
 DELAY = 2.0  # A shorter wait shows nothing.
 _REFRESH = 0.2
 _FORMAT = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
@@ -36,31 +37,43 @@ def new_bar(**options: Any) -> Any:
     return type("Bar", (tqdm,), {"monitor_interval": 0})(**options)  # Its monitor thread would never end.
 
 
-@contextlib.contextmanager
-def showing(contexts: Collection[ContextState]) -> Iterator[None]:
-    """A bar for the block's wait, on a terminal or in a notebook. A thread draws it, so the wait is like any other."""
-    if not (contexts and ("ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()))):
-        yield
-        return
-    ended, succeeded = threading.Event(), threading.Event()
+def with_bar(contexts: Collection[ContextState], wait: Callable[[], T]) -> T:
+    """Calls `wait`, with a bar on a terminal or in a notebook. A thread draws it, so the wait is like any other."""
+    if not (contexts and _is_watched()):
+        return wait()
+    # Plain locks are released by C code, so Ctrl-C cannot leave the thread drawing for ever.
+    waiting, drawing, results = threading.Lock(), threading.Lock(), list[T]()
     total = sum(map(work_left, contexts))
-    thread = threading.Thread(
-        target=_draw, args=(contexts, total, ended, succeeded), name="farhand-progress", daemon=True
-    )
+
+    def draw() -> None:
+        with drawing:
+            _draw(contexts, total, lambda seconds: waiting.acquire(timeout=seconds), results)
+
     try:
-        thread.start()
-        yield
-        succeeded.set()
+        with waiting:
+            start_thread(draw, "farhand-progress")
+            results.append(wait())
     finally:
-        ended.set()
-        if thread.ident is not None:
-            thread.join()
+        with drawing:  # The bar's last line comes before whatever the program prints next.
+            pass
+    return results[0]
 
 
-def _draw(contexts: Collection[ContextState], total: float, ended: threading.Event, succeeded: threading.Event) -> None:
-    if ended.wait(DELAY):
+def _is_watched() -> bool:
+    if hasattr(getattr(sys.modules.get("IPython"), "get_ipython", object)(), "kernel"):
+        return True
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # It is missing or closed, or a logger stands in for it.
+        return False
+
+
+def _draw(contexts: Collection[ContextState], total: float, ends_in: Callable[[float], bool], results: Sized) -> None:
+    if ends_in(DELAY):
         return
     with new_bar(total=1.0, bar_format=_FORMAT, dynamic_ncols=True) as bar:
+        if bar.disable:  # By TQDM_DISABLE.
+            return
         bar.start_t -= DELAY
         while True:
             left = sum(map(work_left, contexts))
@@ -68,8 +81,8 @@ def _draw(contexts: Collection[ContextState], total: float, ended: threading.Eve
             bar.n = max(bar.n, min(1 - left / total, 0.99))  # A recovery adds work, but the bar does not go back.
             line = os.path.basename(next(filter(None, map(current_line, contexts)), ""))
             bar.set_postfix_str("".join(filter(str.isprintable, line)))
-            if ended.wait(_REFRESH):
+            if ends_in(_REFRESH):
                 break
-        if succeeded.is_set():
+        if results:
             bar.n = 1.0
             bar.set_postfix_str("")

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 
 import pytest
 
@@ -10,32 +9,10 @@ import farhand as fh
 from farhand.client.dispatch import scope
 from farhand.client.events import timeline
 
-from support import CLIENT, TASK_0, TASK_1
+from support import CLIENT, TASK_0, TASK_1, interruptions
 
 # Finalizers swallow an interrupt that lands in them.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def interruptions(action, stride=1):
-    """Yields after each run of `action`, interrupted one point later: as a function starts, or a call to C ends."""
-    action()
-    for point in itertools.count(0, stride):
-        passed = itertools.count()
-
-        def interrupt(frame, event, argument, point=point, passed=passed):
-            if event in ("call", "c_return") and next(passed) == point:
-                raise KeyboardInterrupt
-
-        with contextlib.suppress(KeyboardInterrupt):
-            try:
-                sys.setprofile(interrupt)
-                action()
-            finally:
-                sys.setprofile(None)
-        if next(passed) <= point:
-            assert point > 3
-            return
-        yield point
 
 
 BLOCKS = {
