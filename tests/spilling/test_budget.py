@@ -1,5 +1,6 @@
 """A budget that spills, with no process or socket."""
 
+import itertools
 import mmap
 import threading
 import weakref
@@ -226,3 +227,68 @@ def test_arrays_that_have_been_on_disk_leave_no_mappings_behind(tmp_path):
 
     with ThreadPoolExecutor(1) as runner:
         assert runner.submit(growth).result() < 100
+
+
+class Copies:
+    """A reserve of one array on disk. With it, the disk is full."""
+
+    def __init__(self, memory, monkeypatch):
+        self.held = [memory.allocate((8 * MIB,), np.dtype(np.uint8))]
+        memory.reserves.add(self)
+        monkeypatch.setattr(Disk, "room", property(lambda disk: 0 if self.held else 8 * MIB))
+
+    def arrays(self):
+        return list(self.held)
+
+    def shed(self):
+        return bool([self.held.pop() for _ in self.arrays()])
+
+
+@pytest.mark.parametrize("need", ["small", "large", "announced"])
+@pytest.mark.parametrize("holder", ["itself", "a neighbour"])
+def test_second_copies_on_a_full_disk_give_way(task, tmp_path, monkeypatch, holder, need):
+    copies = Copies(task.memory if holder == "itself" else SpillingMemory(6 * MIB, str(tmp_path)), monkeypatch)
+    store, recency = session(task)
+    try:
+        fill(store, recency, range(6))
+        assert copies.held
+        if need == "announced":
+            store.reserve(7 * MIB)
+        else:
+            task.memory.track(np.ones(1) if need == "small" else ramp())
+        assert not copies.held
+    finally:
+        copies.shed()
+        store.clear()
+
+
+def test_what_the_disk_could_never_hold_is_refused_ahead_and_costs_no_copies(task, monkeypatch):
+    copies = Copies(task.memory, monkeypatch)
+    with pytest.raises(fh.errors.ResourceExhaustedError, match="cannot spill to"):
+        task.memory.check(1 << 60)
+    assert copies.shed()
+
+
+def test_a_refusal_keeps_nothing_of_the_op_alive(task, monkeypatch):
+    def op():
+        first = task.memory.allocate((8 * MIB,), np.dtype(np.uint8))
+        monkeypatch.setattr(Disk, "room", 0)
+        try:
+            task.memory.allocate(first.shape, first.dtype)
+        except MemoryError as error:
+            return error.with_traceback(None)
+
+    error = op()
+    assert (type(error), task.memory.spilled) == (fh.errors.ResourceExhaustedError, 0)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("orders", list(itertools.combinations_with_replacement([(0, 1, 2), (2, 1, 0), (1, 2, 0)], 2)))
+def test_a_concat_on_disk_lies_as_numpys_does(task, orders, axis):
+    cube = np.arange(40**3).reshape(40, 40, 40)
+    arrays = [cube.astype(kind).transpose(order) for kind, order in zip(("i2", "f4"), orders, strict=True)]
+    arrays += [arrays[0][::-1], arrays[1].take([], axis), arrays[1].take([3], axis)]
+    found, expected = task.memory.concat(*arrays, axis=axis), np.concat(arrays, axis)
+    assert (found.strides, found.dtype, found.tolist()) == (expected.strides, expected.dtype, expected.tolist())
+    with pytest.raises(ValueError, match="must match exactly"):
+        task.memory.concat(cube, cube[:3, :3, :3], axis=axis)

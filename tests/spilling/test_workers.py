@@ -1,6 +1,12 @@
 """Workers that hold several times their memory limit."""
 
+import gc
+import os
 import resource
+import shutil
+import subprocess
+import sys
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -8,7 +14,7 @@ import pytest
 
 import farhand as fh
 
-from support import TASK_0, TASK_1, TASK_2, wait_until
+from support import ROOT, TASK_0, TASK_1, TASK_2, free_ports, wait_until
 
 MIB = 1 << 20
 DATA = np.random.default_rng(0).normal(size=(2100, 1500)).round(2)  # 24 MiB, with ties and both zeros.
@@ -119,3 +125,76 @@ def test_a_bad_folder_or_no_limit_is_refused_by_name(tmp_path):
         fh.LocalCluster({"worker": 1}, memory_limit="1GiB", spill_dir=tmp_path / "file")
     with pytest.raises(fh.errors.InvalidArgumentError, match="Give a limit too"):
         fh.LocalCluster({"worker": 1}, spill_dir=tmp_path)
+
+
+def server_in(folder):
+    config = {"cluster": {"worker": [f"127.0.0.1:{free_ports(1)[0]}"]}, "task": {"type": "worker"}}
+    return fh.Server(config, memory_limit="4MiB", spill_dir=folder)
+
+
+def test_a_named_task_joins_more_than_its_limit_on_disk(tmp_path):
+    """NumPy's own allocations show in `tracemalloc`, and mapped files do not."""
+    with (
+        server_in(tmp_path) as server,
+        fh.connect({"worker": [server.address]}) as ctx,
+    ):
+        x = fh.asarray(DATA, device=ctx.pool(tolerate=0)) * 2
+        ctx.sync()
+        tracemalloc.start()
+        try:
+            whole = x.to_device(TASK_0)
+            twice = fh.concat([whole, whole], axis=1)
+            ctx.sync()
+            assert tracemalloc.get_traced_memory()[1] < DATA.nbytes / 2
+        finally:
+            tracemalloc.stop()
+        np.testing.assert_array_equal(twice.numpy(), np.tile(DATA * 2, 2))
+
+
+def test_a_server_that_stops_gives_back_the_disk_of_its_shared_variables(tmp_path):
+    def files():
+        return [x.path for x in psutil.Process().memory_maps() if str(tmp_path) in x.path]
+
+    gc.disable()
+    try:
+        with server_in(tmp_path) as server:
+            with fh.connect({"worker": [server.address]}) as ctx:
+                fh.Variable(DATA, device=TASK_0, shared_name="kept")
+                ctx.sync()
+            assert files()
+        wait_until(lambda: not files(), timeout=5)
+    finally:
+        gc.enable()
+
+
+def fill_a_real_disk(folder):
+    """It has room for three arrays, or for two with second copies of one."""
+    data = np.random.default_rng(0).random((2048, 2048))
+    with fh.LocalCluster({"worker": 2}, memory_limit="8MiB", spill_dir=folder) as cluster, fh.connect(cluster) as ctx:
+        x = fh.asarray(data, device=(pool := ctx.pool()))
+        pool.settle()
+        held = []
+        for _ in range(2):
+            held.append(fh.sort(x, axis=1))
+            assert held[-1].sum().item() == pytest.approx(data.sum())
+        with pytest.raises(fh.errors.ResourceExhaustedError, match="No space left"):
+            (x * 3).numpy()
+        np.testing.assert_array_equal(held.pop().numpy(), np.sort(data))
+        np.testing.assert_array_equal((x * 3).numpy(), data * 3)
+        cluster.kill(TASK_0), cluster.kill(TASK_1)
+        wait_until(lambda: shutil.disk_usage(folder).used == 0)
+
+
+def test_workers_that_share_a_small_disk_fit_what_would_fit_unprotected(tmp_path):
+    if os.geteuid() != 0:
+        pytest.skip("mounting a small disk needs root")
+    mount = 'mount -t tmpfs -o size=100m none "$0" && exec "$@" "$0"'
+    code = "import sys, test_workers; test_workers.fill_a_real_disk(sys.argv[1])"
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", mount, tmp_path, sys.executable, "-P", "-c", code],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/spilling"), str(ROOT / "tests")])},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert done.returncode == 0, done.stderr

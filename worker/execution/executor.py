@@ -12,6 +12,7 @@ import numpy as np
 
 from farhand.ops.base import REGISTRY, Op, identity
 from farhand.ops.devices import ACCELERATORS, CPU, Accelerator, move, on_host
+from farhand.ops.manipulation import concat
 from farhand.protos import encoding, wire
 from farhand.protos.errors import CancelledError, FailedInputError, Failure, InvalidArgumentError, NotFoundError
 from farhand.protos.instructions import KINDS, Define, RunOp
@@ -55,6 +56,8 @@ def bind(
     store, memory = owner.store, owner.task.memory
     if op.in_place or (memory.limit is None and (quick or op.view)):
         return kernel
+    if memory.spills and op is concat and attrs["axis"] is not None and not quick:
+        return functools.partial(memory.concat, **attrs)
 
     def counted(*operands: Any) -> Any:
         if nbytes:

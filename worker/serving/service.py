@@ -100,6 +100,7 @@ class Service:
         for key in list(self._sessions):
             self._end(key)
         self._task.workers.close()
+        self._task.shared.clear()
         return self._ending
 
     async def _hello(self, request: bytes, context: Any) -> bytes:

@@ -249,6 +249,10 @@ class Memory:
         result: NDArray[Any] = self.track(array.copy("K"))
         return result
 
+    def concat(self, *arrays: NDArray[Any], axis: int) -> NDArray[Any]:
+        result: NDArray[Any] = self.track(np.concat(arrays, axis))
+        return result
+
     def fill(self, target: NDArray[Any], source: NDArray[Any]) -> None:
         """Copies between arrays of one shape, either of which may be on disk."""
         target[...] = source

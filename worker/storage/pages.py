@@ -13,6 +13,7 @@ import functools
 import math
 import mmap
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -77,6 +78,12 @@ class Disk:
         with contextlib.suppress(OSError):
             figures = os.statvfs(self.folder)
             return figures.f_bavail * figures.f_frsize
+        return 0
+
+    @property
+    def capacity(self) -> int:
+        with contextlib.suppress(OSError):
+            return shutil.disk_usage(self.folder).total
         return 0
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

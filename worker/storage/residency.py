@@ -6,8 +6,10 @@ import contextlib
 import mmap
 import threading
 import time
+from collections.abc import Callable
 
 from farhand.protos import wire
+from farhand.worker.storage.neighbours import Listener
 from farhand.worker.storage.pages import Disk
 
 _LEAST_MAPPED = 16 * wire.MIB  # So much may always stay, or an op would fault on the same pages over and over.
@@ -25,8 +27,9 @@ def _sizes() -> tuple[int, int]:
 class Residency:
     """Any thread may call any method. A race costs a needless look, or a late one."""
 
-    def __init__(self, disk: Disk, limit: int) -> None:
-        self._disk = disk
+    def __init__(self, disk: Disk, limit: int, shed: Callable[[], object]) -> None:
+        """Its thread also calls `shed` when a neighbour lacks room on the disk."""
+        self._disk, self._shed = disk, shed
         resident, self._libraries = _sizes()
         self._ceiling = resident + limit
         self._checked_at = self._busy_at = 0.0
@@ -42,16 +45,22 @@ class Residency:
         """Also does so from a thread, for as long as anything is on disk."""
         self.check()
         if self._is_watched.acquire(blocking=False):
+            listener = Listener(self._disk.folder, self._shed)
             try:
-                threading.Thread(target=self._run, name="farhand-residency", daemon=True).start()
+                threading.Thread(target=self._run, args=(listener,), name="farhand-residency", daemon=True).start()
             except RuntimeError:
+                listener.close()
                 self._is_watched.release()
 
-    def _run(self) -> None:
-        while self._disk:
-            time.sleep(_BUSY_PERIOD if time.monotonic() - self._busy_at < _BUSY_FOR else _IDLE_PERIOD)
-            self._look()
-        self._is_watched.release()
+    def _run(self, listener: Listener) -> None:
+        try:
+            while self._disk:
+                time.sleep(_BUSY_PERIOD if time.monotonic() - self._busy_at < _BUSY_FOR else _IDLE_PERIOD)
+                self._look()
+                listener.answer()
+        finally:
+            listener.close()
+            self._is_watched.release()
         if self._disk:
             self.watch()
 

@@ -13,19 +13,21 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from farhand.protos import errors, wire
+from farhand.worker.storage import neighbours
 from farhand.worker.storage.memory import MIN_ARRAY_BYTES, VOTE_SHAPE, Memory, Tenant, Use, is_counted, owner
 from farhand.worker.storage.pages import Disk
 from farhand.worker.storage.residency import Residency
 
 T = TypeVar("T")
 _NEVER: Use = (-1, 0)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 _STRETCH = 16 * wire.MIB  # The most addresses that one step of a copy may range over.
 
 
@@ -37,7 +39,7 @@ def checked_folder(folder: str | os.PathLike[str]) -> str:
         os.makedirs(path := os.path.abspath(folder), exist_ok=True)
         Disk(path).allocate((1,), np.dtype(np.uint8))
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in _FULL:
             problem = f"cannot spill to {os.fspath(folder)!r}: {error.strerror}"
             raise errors.InvalidArgumentError(f"{problem}. Name a folder that this worker can write to") from None
     return path
@@ -50,7 +52,7 @@ class SpillingMemory(Memory):
     def __init__(self, limit: int, folder: str) -> None:
         super().__init__(limit)
         self._disk, self._budget = Disk(folder), limit * 3 // 4
-        self._residency = Residency(self._disk, limit)
+        self._residency = Residency(self._disk, limit, self._shed)
         self._moving = threading.RLock()  # One thread at a time moves arrays, so that none is moved twice.
 
     @property
@@ -75,6 +77,8 @@ class SpillingMemory(Memory):
 
     def check(self, nbytes: int, *, at_once: bool = False) -> None:
         if not at_once:
+            if nbytes > self.limit and not self._disk_can_take(nbytes - self.limit):
+                self._refuse(nbytes, errno.ENOSPC)
             return
         if nbytes > self.limit:
             raise errors.ResourceExhaustedError(
@@ -98,10 +102,28 @@ class SpillingMemory(Memory):
         return array
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-        result = self.allocate(array.transpose(order).shape, array.dtype, lasts=True).transpose(np.argsort(order))
+        result = self._laid_like(array, array.shape)
         self.fill(result, array)
         return result
+
+    def concat(self, *arrays: NDArray[Any], axis: int) -> NDArray[Any]:
+        """NumPy's result, with its order of axes in memory, but made on disk if need be."""
+        at = axis % max(arrays[0].ndim, 1)
+        if len({(x.ndim, x.shape[:at], x.shape[at + 1 :]) for x in arrays}) > 1:
+            return np.concat(arrays, axis)  # It raises.
+        corner = np.concat([x[(slice(2),) * x.ndim] for x in arrays], axis)
+        ends = np.cumsum([x.shape[axis] for x in arrays]).tolist()
+        shape = list(arrays[0].shape)
+        shape[axis] = ends[-1]
+        result = self._laid_like(corner, shape)
+        for target, source in zip(np.split(result, ends[:-1], axis), arrays, strict=True):
+            self.fill(target, source)
+        return result
+
+    def _laid_like(self, model: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+        order = sorted(range(model.ndim), key=lambda axis: -abs(model.strides[axis]))
+        turned = self.allocate(tuple([shape[axis] for axis in order]), model.dtype, lasts=True)
+        return turned.transpose(np.argsort(order))
 
     def fill(self, target: NDArray[Any], source: NDArray[Any]) -> None:
         spans = [
@@ -136,11 +158,8 @@ class SpillingMemory(Memory):
     def _count(self, buffer: NDArray[Any], nbytes: int) -> None:
         nbytes = max(nbytes, MIN_ARRAY_BYTES)
         if self._used + nbytes > self.limit and self.used + nbytes > self.limit:
-            # A session at work may hold the budget with arrays that only it can move. That is no reason to refuse.
-            most = self.limit if self._make_room(nbytes) else self.limit + self._budget
-            if self.used + nbytes > most:
-                self._shed()
-            if self.used + nbytes > most and not self._patience.may_overdraw:
+            tries = self._tries(lambda: self._disk.room < self.limit)
+            if not any(self._admits(nbytes) for _ in tries) and not self._patience.may_overdraw:
                 raise errors.ResourceExhaustedError(
                     f"it needs {nbytes:,} bytes, and the task holds {self.used:,} of its memory limit of "
                     f"{self.limit:,}, which it cannot move to {self._disk.folder}. Arrays under "
@@ -149,6 +168,15 @@ class SpillingMemory(Memory):
         with self._lock:
             if not self._counts(buffer):
                 self._enter(buffer, nbytes)
+
+    def _disk_can_take(self, nbytes: int) -> bool:
+        """Second copies give way only to what it could hold at all."""
+        return nbytes <= self._disk.capacity and any(nbytes <= self._disk.room for _ in self._tries(lambda: True))
+
+    def _admits(self, nbytes: int) -> bool:
+        # A session at work may hold the budget with arrays that only it can move. That is no reason to refuse.
+        most = self.limit if self._make_room(nbytes) else self.limit + self._budget
+        return self.used + nbytes <= most
 
     def _fits(self, nbytes: int) -> bool:
         """Whether so much more fits the budget, once the coldest arrays have gone to disk."""
@@ -188,24 +216,37 @@ class SpillingMemory(Memory):
 
     def _on_disk(self, nbytes: int, put: Callable[[], T]) -> T | None:
         """What `put` gives, or None if the disk is full but the limit has room. Second copies give way to it."""
-        while True:
+        codes: list[int] = []
+        for _ in self._tries(lambda: codes[-1] in _FULL):
             try:
                 done = put()
             except OSError as error:
+                codes.append(error.errno or errno.EIO)
                 if self.used + nbytes <= self.limit:
                     return None
-                if self._shed():
-                    continue
-                if self._patience.may_overdraw:
-                    return None
-                raise errors.ResourceExhaustedError(
-                    f"it needs {nbytes:,} bytes, the task holds {self.used:,} of its memory limit of "
-                    f"{self.limit:,}, and it cannot spill to {self._disk.folder}: {error.strerror}. "
-                    "Drop some tensors, free that disk, or give --spill-dir a larger one"
-                ) from None
             else:
                 self._residency.watch()
                 return done
+        # Not from the handler: the OSError's frames would keep what the op has made so far, and so the disk full.
+        self._refuse(nbytes, codes[-1])
+        return None
+
+    def _tries(self, is_full: Callable[[], bool]) -> Iterator[None]:
+        """Before each further try, second copies give way: this task's, and then on a full disk its neighbours'."""
+        yield
+        while self._shed():
+            yield
+        if is_full() and not self._patience.may_overdraw:
+            neighbours.ask_for_room(self._disk.folder)
+            yield
+
+    def _refuse(self, nbytes: int, code: int) -> None:
+        if not self._patience.may_overdraw:
+            raise errors.ResourceExhaustedError(
+                f"it needs {nbytes:,} bytes, the task holds {self.used:,} of its memory limit of "
+                f"{self.limit:,}, and it cannot spill to {self._disk.folder}: {os.strerror(code)}. "
+                "Drop some tensors, free that disk, or give --spill-dir a larger one"
+            )
 
     def _shed(self) -> bool:
         return sum([reserve.shed() for reserve in tuple(self.reserves)]) > 0
