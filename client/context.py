@@ -97,7 +97,7 @@ def connect(
     if isinstance(cluster, LocalCluster):
         access = access_to(cluster, token, credentials)
     else:
-        access = Access.resolve(token, description.token, credentials)
+        access = Access.resolve(token, description.token, credentials, description.credentials)
     dialer, client = Dialer(access, failure_timeout), CLIENT
     if cluster is None and environment_source() == "Slurm" and is_alone_in_step(os.environ):
         _log.warning(

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     token = None if args.token_file is None else read_token(args.token_file)
     description = describe(args.file, with_token=token is None)
-    access = Access.resolve(token, description.token, args.credentials)
+    access = Access.resolve(token, description.token, args.credentials, description.credentials)
     tasks = [find_task(description.spec, *parse_task(name)) for name in args.task or description.tasks]
     findings = survey([Finding(task, description.tasks[task]) for task in dict.fromkeys(tasks)], access, args.timeout)
     # A rate takes two readings. Tasks that gave no first one are not waited for again.

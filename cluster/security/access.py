@@ -23,9 +23,15 @@ class Access:
 
     @classmethod
     def resolve(
-        cls, token: str | None, fallback_token: str | None = None, credentials: CredentialsPath | None = None
+        cls,
+        token: str | None,
+        fallback_token: str | None = None,
+        credentials: CredentialsPath | None = None,
+        fallback_credentials: str | None = None,
     ) -> Access:
-        """Takes the arguments first, then the cluster's own token, then the environment."""
+        """Takes the arguments first, then the cluster's own, then the environment."""
+        if credentials is None:
+            credentials = fallback_credentials
         if token is None:
             token = fallback_token or os.environ.get("FARHAND_TOKEN", "").strip() or None
         return cls(None if token is None else cls.checked_token(token), Credentials.resolve(credentials))

@@ -20,6 +20,7 @@ __all__ = ["Description", "Source", "describe", "environment_source", "find_task
 _OUTSIDERS = (CLIENT_JOB, "evaluator")
 # Jobs in which TF_CONFIG starts a program that drives the others, although it lists an address for it.
 _PROGRAMS = ("chief", "master", "evaluator")
+_PATH_KEYS = ("token_file", "credentials_file")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Description:
     port: int = 0  # The port for that task to bind, if not the one in its address.
     token: str | None = dataclasses.field(default=None, repr=False)
     names_program: bool = False  # Whether `own_task` is a program's place, where no worker need listen.
+    credentials: str | None = None  # The path of the cluster's TLS credentials.
 
 
 Source: TypeAlias = (
@@ -129,20 +131,23 @@ def _from_mapping(content: Mapping[str, Any], file: str | None, with_token: bool
     wrapped = isinstance(cluster, Mapping) and not (cluster and all(str(key).strip().isdigit() for key in cluster))
     jobs = _trimmed(content["cluster"]) if wrapped else content
     # In TOML, a key written below the [cluster] header lands among the jobs.
-    token_file = jobs.pop("token_file", content.get("token_file"))
+    token_file, credentials = (_path(key, jobs.pop(key, content.get(key)), file) for key in _PATH_KEYS)
     description = _from_spec(ClusterSpec(jobs))
     if wrapped and content.get("task"):
         own_task = _own_task(description.spec, content["task"])
         # Any number of processes may read one file, so it does not say who its reader is.
         names_program = file is None and own_task is not None and parse_task(own_task)[0] in _PROGRAMS
         description = dataclasses.replace(description, own_task=own_task, names_program=names_program)
-    if token_file is not None:
-        if not isinstance(token_file, str | os.PathLike) or not str(token_file).strip():
-            raise InvalidArgumentError(f"token_file must be the path of a file, but is {token_file!r}.")
-        if with_token:
-            path = _beside(file, os.path.expanduser(os.fspath(token_file).strip()))
-            description = dataclasses.replace(description, token=read_token(path))
-    return description
+    token = read_token(token_file) if with_token and token_file is not None else None
+    return dataclasses.replace(description, token=token, credentials=credentials)
+
+
+def _path(key: str, given: object, file: str | None) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise InvalidArgumentError(f"{key} must be the path of a file, but is {given!r}.")
+    return _beside(file, os.path.expanduser(os.fspath(given).strip()))
 
 
 def _beside(file: str | None, path: str) -> str:

@@ -349,3 +349,17 @@ def test_the_commands_take_credentials(words, ours, tmp_path):
                 square(cluster_file)
         finally:
             process.terminate()
+
+
+def test_a_cluster_file_may_name_the_credentials(ours, theirs, tmp_path, monkeypatch):
+    (tmp_path / "beside.pem").write_bytes(ours.read_bytes())
+    file = tmp_path / "cluster.json"
+    file.write_text(json.dumps({"worker": [f"127.0.0.1:{free_ports(1)[0]}"], "credentials_file": "beside.pem"}))
+    monkeypatch.setenv("FARHAND_CREDENTIALS", str(theirs))
+    own = {"cluster": json.loads(file.read_text()), "task": {"type": "worker"}}
+    own["cluster"]["credentials_file"] = str(ours)
+    with fh.Server(own):
+        assert square(file) == MM
+        assert main(["status", str(file)]) == 0
+        with pytest.raises(UnauthenticatedError, match="do not trust"):
+            fh.connect(file, credentials=theirs)

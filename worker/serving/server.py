@@ -98,7 +98,7 @@ class Server:
             raise errors.InvalidArgumentError(f"{name} is not in the cluster, which has {', '.join(description.tasks)}")
         self._name = name
         self._filters = [str(device) for device in description.filters.get(name, ())]
-        self._access = Access.resolve(token, description.token, credentials)
+        self._access = Access.resolve(token, description.token, credentials, description.credentials)
         self._limit = None if memory_limit is None else parse_size(memory_limit)
         self._new_memory = _memory_maker(self._limit, spill_dir)
         host, port = split_address(description.tasks[name])
