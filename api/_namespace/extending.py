@@ -75,4 +75,4 @@ def roll(x: Operand, /, shift: Ints, *, axis: Ints | None = None) -> Tensor:
         if places:
             moves = (0, along(one, -places, None)), (places, along(one, None, -places))
             tiles = [Tile(replaced(corner, one, at), part[key]) for corner, part in tiles for at, key in moves]
-    return assembled(tiles, x.shape, x) if axes else reshape(x, x.shape, copy=True)
+    return assembled(tiles, x.shape, x) if x.ndim else reshape(x, x.shape, copy=True)
