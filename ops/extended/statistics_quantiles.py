@@ -78,12 +78,16 @@ def _place(count: NDArray[Any], last: NDArray[Any], q: NDArray[Any], method: str
 def mixed(low: NDArray[Any], high: NDArray[Any], ranks: Ranks, method: str, dtype: DType) -> NDArray[Any]:
     """The quantiles, from the elements at their ranks."""
     if method == MEDIAN:
-        return np.where(ranks.below == ranks.above, np.mean([low], axis=0), np.mean([low, high], axis=0))
+        one_only, pair = np.asarray(np.mean([low], axis=0)), np.asarray(np.mean([low, high], axis=0))
+        return np.where(ranks.below == ranks.above, one_only, pair)
     if ranks.share is None:
         return low.astype(dtype)
     gap, share = (high - low).astype(dtype), ranks.share
     # Going from the nearer end keeps the result between the two.
-    return np.where(share < 0.5, low + gap * share.astype(dtype), high - gap * (1 - share).astype(dtype))
+    between: NDArray[Any] = np.where(
+        share < 0.5, low + gap * share.astype(dtype), high - gap * (1 - share).astype(dtype)
+    )
+    return between
 
 
 def are_void(counts: Any, length: int, skip_nan: bool) -> Any:
@@ -191,7 +195,7 @@ def _kind_of(q: Any) -> Any:
 def _dtype(given: DType, q: Any, method: str) -> DType:
     """`q` is a dtype, or the type of a Python number."""
     if method == MEDIAN:
-        return np.mean(one(given), keepdims=True).dtype
+        return np.asarray(np.mean(one(given))).dtype
     try:
         found: DType = np.quantile(one(given), q(1) if isinstance(q, type) else one(q), method=method).dtype  # type: ignore[call-overload]
     except TypeError:

@@ -102,11 +102,6 @@ EXACT = {
     "indices": calls([(), (3,), (2, 3), (2, 0, 1)], ["int64", "float32"], [False, True]),
     "fromfunction": calls([lambda i, j: i * 10 + j], [(2, 3), (0, 1)], dtype=["float64", "int32"]),
     "ix_": calls([fixed([2, 0]), [], [True, False, True], array(2, 3)], [fixed([True, True]), [1]]),
-    "packbits": [*calls([array(3, 11, dtype="int8")], [None, 0, -1], ["big", "little", "x"]), *calls(TYPED)],
-    "unpackbits": [
-        *calls([fixed([[1, 200], [7, 255]], "uint8")], [None, 0, -1], [None, 3, -3, 40, -40], ["big", "little"]),
-        *calls(TYPED),
-    ],
     "outer": [*calls(SHAPED[:4], SHAPED[:3]), *calls(TYPED[:-1], [2, [0.5]])],
     "apply_along_axis": calls([np.max, np.sort, np.diag], [0, -1, 3], [array(3), CUBE, array(0, 3)]),
     "vectorize": [

@@ -10,7 +10,7 @@ from numpy.testing import overrides
 from test_scipy import cases
 
 import farhand as fh
-from farhand._numpy import TRANSLATIONS
+from farhand._numpy import TRANSLATIONS, arranging, missing, pointwise, standard, statistics
 from farhand.client.arrays import tree
 
 from support import ROOT
@@ -66,6 +66,11 @@ def test_the_functions_that_the_page_lists_are_just_those_refused():
     ufuncs = {name for name in lacking(np, fh) if isinstance(getattr(np, name), np.ufunc)}
     refused = (offered() - TRANSLATIONS.keys() - {"in1d"}) | ufuncs  # NumPy 2.4 has dropped `in1d`.
     assert refused == listed("Functions") - {"print(x)", "fh.save"}
+
+
+def test_no_function_is_written_twice():
+    chapters = (arranging, missing, pointwise, standard, statistics)
+    assert sum(len({*each.TRANSLATIONS, *getattr(each, "__all__", ())}) for each in chapters) == len(TRANSLATIONS)
 
 
 def test_the_attributes_that_the_page_lists_are_just_those_missing():

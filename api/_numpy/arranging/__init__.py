@@ -26,7 +26,6 @@ from farhand._numpy.arranging.arrays import (
     shape,
     size,
 )
-from farhand._numpy.arranging.bits import packbits, unpackbits
 from farhand._numpy.arranging.calculus import gradient, trapezoid, unwrap
 from farhand._numpy.arranging.diagonals import (
     diag,
@@ -127,7 +126,6 @@ __all__ = [
     "mask_indices",
     "ndim",
     "outer",
-    "packbits",
     "poly",
     "polyadd",
     "polyder",
@@ -154,7 +152,6 @@ __all__ = [
     "tril_indices_from",
     "triu_indices",
     "triu_indices_from",
-    "unpackbits",
     "unwrap",
     "vander",
     "vdot",
@@ -178,7 +175,6 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "polynomial.polynomial.polyval2d": polynomials.polyval2d,
     "reshape": views.reshape,
     "stack": joining.stack,
-    "take": editing.take,
     "take_along_axis": editing.take_along_axis,
     "zeros": makers.zeros,
     "zeros_like": makers.zeros_like,

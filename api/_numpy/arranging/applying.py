@@ -113,7 +113,7 @@ def vectorize(
     with those last axes. The arguments at the positions and names in `excluded` are passed whole. Without `otypes`, or
     with a signature, the first call is made once more beforehand, and waited for, to learn the result's dtype.
     """
-    inputs, outputs = (None, [[]]) if signature is None else _core_axes(signature)
+    inputs, outputs = _core_axes("()->()" if signature is None else signature)
     if len(outputs) != 1 or (otypes is not None and len(otypes) != 1):
         raise UnimplementedError("vectorize supports one result; have the function stack its results, with a signature")
     wanted = None if otypes is None else as_dtype(otypes[0])
@@ -123,21 +123,21 @@ def vectorize(
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         whole = {key: given.pop(key) for key in excluded or () if key in given}
         keys, count, operands, output = list(given), len(args), as_tensors(*given.values()), outputs[0]
-        shape, columns, lengths = _as_rows(operands, [[]] * len(keys) if inputs is None else inputs)
+        shape, columns, lengths = _as_rows(operands, [[]] * len(keys) if signature is None else inputs)
         if not operands or (0 in shape and (wanted is None or lengths.keys() < {*lengths, *output})):
             raise ValueError("a vectorized function needs an argument with elements, or otypes and an empty one")
         if 0 in shape:
             return xp.zeros_like(operands[0], dtype=wanted, shape=(*shape, *[lengths[name] for name in output]))
 
         def on_element(*elements: Any) -> Any:
-            named = whole | dict(zip(keys, elements, strict=True))
+            named: dict[Any, Any] = whole | dict(zip(keys, elements, strict=True))
             result = pyfunc(*[named.pop(at) for at in range(count)], **named)
             if output:
                 found = np.shape(result)
                 if len(found) != len(output) or found != tuple(map(lengths.setdefault, output, found)):
                     raise ValueError(f"a vectorized function gave shape {found}, which does not fit {signature!r}")
                 return np.asarray(result, wanted)
-            if isinstance(result, tuple | list) or getattr(result, "ndim", 0):
+            if isinstance(result, tuple | list) or getattr(result, "shape", None):
                 raise ValueError(f"a vectorized function must give one number, not a {type(result).__name__}")
             return result
 

@@ -49,7 +49,8 @@ def delete(arr: Operand, obj: Operand | slice, axis: int | None = None) -> Tenso
 
     If `obj` is a tensor, the result's shape depends on the data.
     """
-    x, axis = flat_or_along(as_tensors(arr, *[obj] if is_remote(obj) else [])[0], axis)  # type: ignore[list-item]
+    remote: list[Any] = [obj] if is_remote(obj) else []
+    x, axis = flat_or_along(as_tensors(arr, *remote)[0], axis)
     length = x.shape[axis]
     gone: Any = range(length)[obj] if isinstance(obj, slice) else _as_indices("delete", x, obj, length, length - 1)
     if isinstance(gone, range) and abs(gone.step) == 1:
@@ -124,18 +125,6 @@ def extract(condition: Operand, arr: Operand) -> Tensor:
     x, mask = as_tensors(arr, condition)
     picked: Tensor = compress(xp.reshape(mask, -1), x)
     return picked
-
-
-def take(a: Operand, indices: Operand, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
-    if mode not in ("raise", "wrap", "clip"):
-        raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    if mode != "raise" and np.size(indices):
-        x, places = as_tensors(a, indices)
-        a, axis = flat_or_along(with_ndim(x, 1), axis)
-        if places.dtype.kind in "biu":
-            length, places = max(a.shape[axis], 1), places.astype(np.int64, copy=False)
-            indices = places % length if mode == "wrap" else xp.clip(places, 0, length - 1)
-    return stored("take", xp.take(a, indices, axis=axis), out)
 
 
 def take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Tensor:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from farhand import _namespace as xp
 from farhand._namespace._arguments import DeviceLike, as_dtype, as_tensors
 from farhand._namespace._assembly import ramp, replaced
+from farhand._numpy.arranging import arrays
 from farhand._numpy.arranging.arrays import placed, with_ndim
 from farhand._numpy.statistics.arguments import as_known, guarded
 from farhand.client.arrays.operators import Operand, Operators
@@ -123,7 +124,7 @@ def logspace(
     """`base` to the powers of `num` evenly spaced numbers from `start` to `stop`, which lie along `axis`."""
     with placed(base.device if device is None and isinstance(base, Operators) else device):
         first, last = _inexact(start, stop)
-        powers = _spaced(with_ndim(first, np.ndim(base)), last, num, endpoint)
+        powers = _spaced(with_ndim(first, arrays.ndim(base)), last, num, endpoint)
         return _finished(xp.pow(base, powers), axis, dtype)
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from farhand import _namespace as xp
 from farhand._namespace._arguments import DeviceLike, Ints, as_dtype
-from farhand._numpy.arranging.arrays import memory_order, placed
+from farhand._numpy.arranging.arrays import memory_order, ndim, placed
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
 
@@ -32,7 +31,7 @@ def full(
     device: DeviceLike | None = None,
 ) -> Tensor:
     memory_order("full", order)
-    if not np.ndim(fill_value):
+    if not ndim(fill_value):
         return xp.full(shape, fill_value, dtype=dtype, device=device)
     with placed(device):
         return xp.broadcast_to(xp.asarray(fill_value, dtype=dtype, device=device), shape).copy()
@@ -73,7 +72,7 @@ def full_like(
     device: DeviceLike | None = None,
 ) -> Tensor:
     memory_order("full_like", order)
-    if shape is None and not np.ndim(fill_value):
+    if shape is None and not ndim(fill_value):
         return xp.full_like(a, fill_value, dtype=dtype, device=device)
     return full(a.shape if shape is None else shape, fill_value, as_dtype(dtype, a.dtype), device=device or a.device)
 

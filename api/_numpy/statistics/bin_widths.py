@@ -30,11 +30,11 @@ def _extent(x: Tensor) -> Tensor:
 
 
 def _sqrt(x: Tensor, *_: Any) -> Tensor:
-    return _extent(x) / np.sqrt(x.size)
+    return _extent(x) / np.float64(np.sqrt(x.size))
 
 
 def _sturges(x: Tensor, *_: Any) -> Tensor:
-    return _extent(x) / (np.log2(x.size) + 1)
+    return _extent(x) / np.float64(np.log2(x.size) + 1)
 
 
 def _rice(x: Tensor, *_: Any) -> Tensor:

@@ -174,7 +174,7 @@ def histogramdd(
 
 
 def _length(bins: Any) -> int | None:
-    return len(bins) if isinstance(bins, Sequence | builtins.range) or getattr(bins, "ndim", 0) else None
+    return len(bins) if isinstance(bins, Sequence | builtins.range) or getattr(bins, "shape", None) else None
 
 
 def histogram2d(
@@ -187,8 +187,8 @@ def histogram2d(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`histogramdd` of two vectors, and the edges for each. One vector of edges serves both."""
     x, y, weights = _anchored([x, y, weights], bins, range)
-    if x.ndim != 1 or y.ndim != 1:  # type: ignore[union-attr]
-        raise ValueError(f"histogram2d takes two vectors, not shapes {x.shape} and {y.shape}")  # type: ignore[union-attr]
+    if x.ndim != 1 or y.ndim != 1:
+        raise ValueError(f"histogram2d takes two vectors, not shapes {x.shape} and {y.shape}")
     counts, edges = histogramdd(
         [x, y], bins if _length(bins) in (None, 1, 2) else [bins, bins], range, density, weights
     )
@@ -227,4 +227,5 @@ def digitize(x: Operand, bins: Operand, right: bool = False) -> Tensor:
             len(table) - searchsorted(table[::-1], data, side=side) if falls else searchsorted(table, data, side=side)
         )
     places = searchsorted(where(falls, table[::-1], table), data, side=side)
-    return places * where(falls, -1, 1) + falls * len(table)
+    bins_of: Tensor = places * where(falls, -1, 1) + falls * len(table)
+    return bins_of

@@ -34,7 +34,8 @@ def _tally(job: Job) -> Any:
         others = [layout.align(team, shapes.reshaped(team, each, x.shape), x.axis, x.cuts) for each in others]
         length = attrs["length"]
         if attrs["grows"]:
-            length = ops.length_for(*[run(team, end, x, axis=None, keepdims=False) for end in ("min", "max")], length)
+            least, most = (run(team, end, x, axis=None, keepdims=False) for end in ("min", "max"))
+            length = ops.length_for(least, most, length)
         if length > max(SHORT_TABLE, x.size // team.options.blocks):  # A block's counts would outweigh it.
             amounts = run(team, "astype", others[0], dtype=attrs["dtype"]) if others else np.ones((), INDEX)
             return run(team, "scatter", amounts, run(team, "astype", x, dtype=INDEX), key=(ARRAY,), shape=(length,))
@@ -75,7 +76,8 @@ def _table(job: Job) -> Any:
             return np.empty(0, result.dtype)
         found: NDArray[Any] = job.op.compute(np, asked, *own).astype(result.dtype, copy=False)
         if job.op is bin_index:
-            return np.where(found == stop - start - 1, length - 1, found + start)
+            places: NDArray[Any] = np.where(found == stop - start - 1, length - 1, found + start)
+            return places
         return found
 
     def looked_up(first: int, last: int) -> NDArray[Any]:
