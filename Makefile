@@ -73,7 +73,7 @@ soak: $(VENV)/.has-test bytecode
 bench: $(VENV)/.has-bench bytecode
 	@status=0; \
 	$(BIN)/python benchmarks/compare.py --out build/bench.json $(ARGS) || status=1; \
-	for script in scaling pools network costs recovery row_writes flat_memory out_of_core $(if $(shell command -v valgrind),counting_cost); do \
+	for script in scaling pools network costs recovery row_writes flat_memory out_of_core climatology $(if $(shell command -v valgrind),counting_cost); do \
 		echo; echo "benchmarks/$$script.py"; $(BIN)/python benchmarks/$$script.py || status=1; \
 	done; \
 	echo; echo "Not run, since it needs several gigabytes: benchmarks/checkpoint_memory.py"; \

@@ -168,8 +168,8 @@ if not _typing.TYPE_CHECKING:
             found = _importlib.import_module("farhand.client.arrays.interop").with_numpys_parameters(
                 _importlib.import_module(__name__), name, getattr(_importlib.import_module("farhand._namespace"), name)
             )
-        elif name == "_numpy":
-            found = _importlib.import_module("farhand._numpy")
+        elif name in ("_numpy", "_xarray"):
+            found = _importlib.import_module(f"farhand.{name}")
         elif not name.startswith("_") and name in _numpys():
             found = _numpys()[name]
         else:

@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sampled(n): without --thorough, run only every nth case of a test")
+    for name in ("flaky", "network"):
+        config.addinivalue_line("markers", f"{name}: named by xarray's tests as they are imported, and used by none")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -104,7 +104,7 @@ SPELLINGS = {
 }
 # Ops that only serve others, or that another's spelling stands for.
 UNLISTED = {
-    *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "scatter", "store_code")),
+    *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "rolling", "scatter", "store_code")),
     *in_place.IN_PLACE.values(),
     *(REGISTRY[name] for name in ("locate_file", "look_into_dataset", "survey_files")),
     *(REGISTRY[name] for name in ("bin_index", "complex_of", "frexp.1", "modf.1", "require", "special.i0", "within")),

@@ -43,7 +43,7 @@ def astype(x: Operand, dtype: DTypeLike, /, *, copy: builtins.bool = True, devic
     wanted = as_dtype(dtype)
     if not copy and isinstance(x, Tensor) and x.dtype == wanted and stays(x, device):
         return x
-    if isinstance(x, Tensor) and x.dtype == wanted == bool and anchor_of(x).meta is not None:
+    if isinstance(x, Tensor) and x.dtype == wanted == bool and anchor_of(x).meta and not anchor_of(x).windows:
         return copy_of(x, device)  # Libraries do this to each mask, and an op would end the chain that is fused.
     result = apply_on(device, ops.astype, x, dtype=wanted)
     return result if anchor_of(result).meta is None else as_scalar(result, is_scalar(x) or isinstance(x, np.generic))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -46,7 +48,21 @@ class DebugInfo:
     """On a pool, a list with each block's task, and where along `axis` the block starts and stops."""
 
 
+class _DuckMark:
+    """`__array_function__`. NumPy looks for it on the class, and xarray on each array that it is given."""
+
+    def __get__(self, array: Methods | None, kind: type | None = None) -> Any:
+        if array is None:
+            return Methods.__array_function__
+        if "xarray" in sys.modules:
+            array.__array_namespace__()._xarray  # noqa: B018 - This loads it.
+        return MethodType(Methods.__array_function__, array)
+
+
 class Array(Methods):
+    if not TYPE_CHECKING:
+        __array_function__ = _DuckMark()
+
     @property
     def shape(self) -> Shape:
         """Known without asking, unless it depends on the data."""

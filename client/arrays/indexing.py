@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,25 +90,18 @@ def _bound(bound: Any) -> int | None:
         raise TypeError(f"slice bounds must be integers or None, not {bound!r}") from None
 
 
-def is_outer_write(caller: FrameType) -> bool:
-    """xarray means every combination of the lists in a key, but hands the key to the Array API's arrays as it is.
+def mesh_lines(key: Key, arrays: Sequence[Any], shape: Shape) -> list[Any] | None:
+    """A slice or a list for each axis, if the key picks every combination of those, as one from `np.ix_` does."""
+    if not 1 < len(key) == len(arrays) == len(shape) or any(x.dtype.kind == "b" or not x.size for x in arrays):
+        return None
+    long = [[axis - x.ndim for axis, n in enumerate(x.shape) if n > 1] for x in arrays]
+    order = [axis for axes in long for axis in axes]
+    if any(len(axes) > 1 for axes in long) or len(order) < 2 or order != sorted(set(order)):
+        return None
+    return [_as_run(x.reshape(-1), n) for x, n in zip(arrays, shape, strict=True)]
 
-    NumPy's rule would pair the lists off, and so write to other elements without a word.
-    """
-    return caller.f_code.co_name == "_oindex_set" and caller.f_globals.get("__name__") == "xarray.core.indexing"
 
-
-def crossed(key: Key, arrays: Sequence[Any], shape: Shape) -> tuple[Key, Sequence[Any]]:
-    """The key that picks every combination of the lists in this one, and leaves each axis in its place."""
-    if ... in key or None in key or any(x.ndim != 1 or x.dtype.kind == "b" for x in arrays):
-        return key, arrays
-    places = [at for at, part in enumerate(key) if not isinstance(part, tuple)]
-    first, end, given = places[0], places[-1] + 1, iter(arrays)
-    lists = [
-        np.arange(n)[slice(*part)] if isinstance(part, tuple) else next(given)
-        for part, n in zip(key[first:end], shape[first:], strict=False)
-        if not isinstance(part, int)
-    ]
-    between = [part if isinstance(part, int) else ARRAY for part in key[first:end]]
-    grids = [x.reshape((len(x),) + (1,) * (len(lists) - 1 - at)) for at, x in enumerate(lists)]
-    return (*key[:first], *between, *key[end:]), grids
+def _as_run(line: Any, length: int) -> Any:
+    if isinstance(line, np.ndarray) and 0 <= (first := int(line[0])) <= length - len(line):
+        return slice(first, first + len(line)) if np.array_equal(line, np.arange(first, first + len(line))) else line
+    return line

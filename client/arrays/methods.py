@@ -13,11 +13,14 @@ from numpy.typing import DTypeLike
 from farhand.client.arrays import apply, tensor
 from farhand.client.arrays.flat import Flat
 from farhand.client.arrays.operators import Operand, Operators
+from farhand.client.dispatch import scope
 
 if TYPE_CHECKING:
     from farhand.client.arrays.tensor import Tensor
 
 Axes: TypeAlias = int | Sequence[int]
+# In NumPy a write to it would reach the complex array, so one that doesn't must not pass in silence.
+_PART = ".{} is a copy, so a write would not reach the tensor that it came from"
 
 
 def _one_sequence(given: tuple[Any, ...]) -> Any:
@@ -66,12 +69,15 @@ class Methods(Operators):
     @property
     def imag(self) -> Tensor:
         """The imaginary part, as a read-only copy."""
+        if self.dtype.kind != "c" and self.shape and not scope.mode.get().watched:
+            # `isinstance` with a protocol, as xarray has it, asks for this property. So it must not touch the data.
+            xp = self.__array_namespace__()
+            zero = xp.zeros_like(self, shape=())
+            return tensor.read_only(xp.broadcast_to(zero, self.shape), _PART.format("imag"))
         return self._part("imag")
 
     def _part(self, name: str) -> Tensor:
-        # In NumPy a write to it would reach the complex array, so one that doesn't must not pass in silence.
-        why = f".{name} is a copy, so a write would not reach the tensor that it came from"
-        return self._call(name) if tensor.is_scalar(self) else tensor.read_only(self._call(name), why)
+        return self._call(name) if tensor.is_scalar(self) else tensor.read_only(self._call(name), _PART.format(name))
 
     def astype(
         self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True

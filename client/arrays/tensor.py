@@ -15,9 +15,11 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from farhand.client.arrays import apply, windowed
 from farhand.client.arrays.array import Array
-from farhand.client.arrays.indexing import crossed, is_outer_write, lifted_within
+from farhand.client.arrays.indexing import lifted_within, mesh_lines
 from farhand.client.arrays.lineage import Lineage, as_path, warn_of_copy
 from farhand.client.arrays.operators import Mutation, Operand
 from farhand.client.dispatch import copies, scope
@@ -27,7 +29,7 @@ from farhand.client.events import source_lines
 from farhand.client.values import signatures
 from farhand.client.values.value import Symbol, Value, held_only
 from farhand.ops import dtypes, in_place, indexing
-from farhand.ops.base import REGISTRY, Op
+from farhand.ops.base import REGISTRY, Op, Shape
 from farhand.ops.devices import CPU
 from farhand.ops.in_place import IN_PLACE
 from farhand.ops.indexing import ARRAY, Key
@@ -158,6 +160,8 @@ class Tensor(Array, Mutation):
         return root
 
     def _index(self, key: Key, arrays: Sequence[Any]) -> Tensor:
+        if len(arrays) > 1 and self._is_split() and (lines := mesh_lines(key, arrays, self.shape)) is not None:
+            return self._by_lines(lines, np.broadcast_shapes(*[x.shape for x in arrays]))
         if not all(isinstance(x, Tensor) and x.dtype.kind != "b" and x._is_scalar() for x in arrays):
             result = super()._index(key, arrays)
         elif all(type(part) is int or part == ARRAY for part in key) and len(key) == self.ndim:
@@ -168,13 +172,22 @@ class Tensor(Array, Mutation):
             result._numpy_scalar = False
         return result
 
+    def _is_split(self) -> bool:
+        return not scope.mode.get().trace and not self._is_traced() and self._operand().axis is not None
+
+    def _by_lines(self, lines: list[Any], shape: Shape) -> Tensor:
+        """One axis at a time, since on a pool an index for each element would take many times the result's bytes."""
+        result = self[tuple([line if isinstance(line, slice) else slice(None) for line in lines])]
+        lists = {axis: line for axis, line in enumerate(lines) if not isinstance(line, slice)}
+        for axis in sorted(lists, key=lambda axis: len(lists[axis]) / max(self.shape[axis], 1)):
+            result = result[(*[slice(None)] * axis, lists[axis])]
+        return wrap((result if lists else result.copy()).reshape(shape)._operand())
+
     def _assign(self, value: Any, key: Key, arrays: Sequence[Any]) -> None:
         self._check_write(None if arrays else key)
         if self._is_viewed_by(value, key, arrays):
             return  # Python ends `x[i] += y` with `x[i] = x[i]`.
         self._refuse_compiled_swap(value, key)
-        if arrays and is_outer_write(sys._getframe(2)):
-            key, arrays = crossed(key, arrays, self.shape)
         self._write(indexing.assign, [apply.as_operand(value)], [apply.as_operand(x) for x in arrays], key=key)
 
     def _overwrite(self, op: Op, other: Any) -> Tensor:

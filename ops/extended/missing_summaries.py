@@ -217,6 +217,24 @@ def reducer_of(task: Task) -> Reducer:
     return (_REDUCERS.get(task.name) or _REDUCERS[task.name.removeprefix("nan")])(task)
 
 
+def with_quorum(task: Task, least: int) -> Reducer:
+    """One that skips NaNs, and gives NaN for fewer than so many other elements."""
+    inner = reducer_of(task._replace(name="nanmean") if task.name == "nansum" else task)
+    if task.name in ("nanmin", "nanmax"):
+        extreme = inner
+        inner = Reducer(
+            lambda x, axes, corner: [*extreme.summarize(x, axes, corner), _counted(np.equal(x, x), axes, task)],
+            lambda left, right: [*extreme.combine(left[:1], right[:1]), left[1] + right[1]],
+        )
+
+    def finish(*summary: NDArray[Any]) -> Any:
+        found = summary[0].copy() if task.name in ("nansum", "nanmin", "nanmax") else inner.finish(*summary)
+        np.copyto(found, np.nan, where=summary[0 if task.name in ("nanvar", "nanstd") else 1] < least)
+        return found
+
+    return inner._replace(finish=finish)
+
+
 def fastest_first(x: NDArray[Any]) -> list[int]:
     return sorted(range(x.ndim), key=lambda axis: (abs(x.strides[axis]) or math.inf, -axis))
 

@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,12 @@ from numpy.typing import NDArray
 from farhand.ops import reductions, sharding
 from farhand.ops.base import NOT_DIFFERENTIABLE, REGISTRY, DType, Meta, Result, Shape, meta
 from farhand.ops.extended import missing_summaries as summaries
-from farhand.ops.extended.missing_summaries import Summary
+from farhand.ops.extended.missing_summaries import Reducer, Summary
 from farhand.ops.rules import new_shape, on_arrays
+
+# In elements. Rows that are so wide, in runs that are so long, go one at a time. Changing them changes how sums round.
+_WIDE, _RUN = 2048, 64
+_STRETCH, _HELD = 1 << 14, 1 << 19  # For one call of NumPy's, and for all of a group's rows.
 
 
 def positions(shape: Shape, window: Shape, axes: Shape) -> Shape:
@@ -87,23 +92,61 @@ def _slid(summary: Summary, axis: int, length: int, combine: Callable[[Summary, 
     return total
 
 
-def move(
-    x: NDArray[Any], out: NDArray[Any], *, name: str, window: Shape, axes: Shape, correction: float = 0, **_: Any
-) -> NDArray[Any]:
-    """The work of `moving`, for a result that has elements."""
-    task = summaries.Task(name, window, tuple(range(len(window))), x.dtype, out.dtype, correction)
-    reducer, reaches = summaries.reducer_of(task), [have - fit for have, fit in zip(x.shape, out.shape, strict=True)]
+def _by_doubling(x: NDArray[Any], out: NDArray[Any], reducer: Reducer, window: Shape, axes: Shape) -> None:
+    reaches = [have - fit for have, fit in zip(x.shape, out.shape, strict=True)]
     tile = [min(4 * reach + 1, n) for reach, n in zip(reaches, out.shape, strict=True)]
-    size = summaries.TILE_BYTES // (x.itemsize if name in ("sum", "min", "max") else 16) // 2
-    summaries.grow(tile, out.shape, summaries.fastest_first(x), size)
+    summaries.grow(tile, out.shape, summaries.fastest_first(x), 2 * _STRETCH)
+    for box in summaries.boxes(out.shape, tile, range(x.ndim)):
+        key = tuple([slice(part.start, part.stop + reach) for part, reach in zip(box, reaches, strict=True)])
+        summary = reducer.summarize(x[key], (), ())
+        for length, axis in zip(window, axes, strict=True):
+            summary = _slid(summary, axis, length, reducer.combine)
+        out[box] = reducer.finish(*summary)
+
+
+def _by_rows(rows: Sequence[NDArray[Any]], out: NDArray[Any], reducer: Reducer, length: int) -> None:
+    """For windows along the first axis, with three combinations each, however long they are.
+
+    The rows are taken in groups of a window's length. A window is then the end of one group and the start of the next.
+    """
+    summarize, combine, finish = reducer
+    tile = [1] * (out.ndim - 1)
+    summaries.grow(tile, out.shape[1:], range(len(tile))[::-1], min(_STRETCH, max(_WIDE, _HELD // length)))
+    for box in summaries.boxes(out.shape[1:], tile, range(len(tile))):
+        for first in range(0, len(out), length):
+            group = (summarize(row[box], (), ()) for row in rows[first : first + length][::-1])
+            ends, start = list(itertools.accumulate(group, lambda later, row: combine(row, later))), None
+            out[first][box] = finish(*ends.pop())
+            for at in range(first + 1, min(first + length, len(out))):
+                row = summarize(rows[at + length - 1][box], (), ())
+                start = row if start is None else combine(start, row)
+                out[at][box] = finish(*combine(ends.pop(), start))
+
+
+def move(
+    stretches: Sequence[NDArray[Any]],
+    along: int,
+    out: NDArray[Any],
+    *,
+    name: str,
+    window: Shape,
+    axes: Shape,
+    correction: float = 0,
+    least: int = 0,
+    **_: Any,
+) -> None:
+    """The work of `moving`, for an operand that is given in stretches along one axis. No bit depends on those."""
+    task = summaries.Task(name, window, tuple(range(len(window))), stretches[0].dtype, out.dtype, correction)
+    reducer, axis = summaries.with_quorum(task, least) if least else summaries.reducer_of(task), axes[0]
+    has_wide_rows = len(axes) == 1 and math.prod(out.shape[axis + 1 :]) >= _RUN and out.size >= _WIDE * out.shape[axis]
+    if len(stretches) > 1 and not (has_wide_rows and along == axis):
+        stretches = [np.concatenate(stretches, along)]
     with np.errstate(all="ignore"):
-        for box in summaries.boxes(out.shape, tile, range(x.ndim)):
-            key = tuple([slice(part.start, part.stop + reach) for part, reach in zip(box, reaches, strict=True)])
-            summary = reducer.summarize(x[key], (), ())
-            for length, axis in zip(window, axes, strict=True):
-                summary = _slid(summary, axis, length, reducer.combine)
-            out[box] = reducer.finish(*summary)
-    return out
+        if has_wide_rows:
+            rows = [row for x in stretches for row in np.moveaxis(x, axis, 0)]
+            _by_rows(rows, np.moveaxis(out, axis, 0), reducer, window[0])
+        else:
+            _by_doubling(stretches[0], out, reducer, window, axes)
 
 
 def _moving_rule(x: Meta, *, name: str, window: Shape, axes: Shape, dtype: DType | None = None, **_: Any) -> Result:
@@ -116,7 +159,32 @@ def _moving_rule(x: Meta, *, name: str, window: Shape, axes: Shape, dtype: DType
 def _moving(xp: Any, x: Any, **attrs: Any) -> Any:
     x = np.asarray(x)
     shape, dtype = _moving_rule(meta(x.shape, x.dtype), **attrs)
-    return move(x, np.empty(shape, dtype), **attrs)
+    move([x], 0, result := np.empty(shape, dtype), **attrs)
+    return result
+
+
+def margin(like: NDArray[Any], axis: int, length: int) -> list[NDArray[Any]]:
+    """A stretch of so many rows of NaNs, if that is any."""
+    shape = (*like.shape[:axis], length, *like.shape[axis + 1 :])
+    return [np.broadcast_to(like.dtype.type(np.nan), shape)] if length > 0 else []
+
+
+def roll(x: NDArray[Any], out: NDArray[Any], *, before: int, **attrs: Any) -> None:
+    """The work of `rolling`, for an operand that has whole lines."""
+    [length], [axis] = attrs["window"], attrs["axes"]
+    move([*margin(x, axis, before), x, *margin(x, axis, length - 1 - before)], axis, out, **attrs)
+
+
+def _rolling_rule(x: Meta, *, window: Shape, axes: Shape, before: int, **_: Any) -> Result:
+    if x.dtype.kind != "f" or not x.size or len(axes) != 1 or not 0 <= before < window[0]:
+        raise ValueError(f"rolling needs floats and a window around each, not {x} with {before} of {window} before")
+    return x.shape, x.dtype
+
+
+def _rolling(xp: Any, x: Any, **attrs: Any) -> Any:
+    x = np.asarray(x)
+    roll(x, result := np.empty(x.shape, x.dtype), **attrs)
+    return result
 
 
 def _plan(call: sharding.Call) -> sharding.Plan:
@@ -134,3 +202,5 @@ sliding_window_view = on_arrays(
 )
 moving = on_arrays("moving", _moving, _moving_rule, gradient=NOT_DIFFERENTIABLE, pattern="windows")
 """The reduction `name` of each window. No tape ever sees it, so it needs no gradient."""
+rolling = on_arrays("rolling", _rolling, _rolling_rule, gradient=NOT_DIFFERENTIABLE, pattern="windows")
+"""The same for a window that begins `before` each element, or NaN if it has fewer than `least` numbers."""

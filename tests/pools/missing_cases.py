@@ -30,6 +30,15 @@ def cases(m):
     yield Case("sliding_window_view", [x], windows)
     for name in _MOVING:
         yield Case("moving", [x], {"name": m.one_of("", "nan") + name, **windows, **_ATTRIBUTES.get(name, {})})
+    x, length = x.astype(m.one_of("float32", "float64")), m.one_of(1, 4, 31)
+    around = {
+        "window": (length,),
+        "axes": axes[:1],
+        "before": m.one_of(length // 2, length - 1),
+        "least": m.one_of(1, 3),
+    }
+    for name in _MOVING:
+        yield Case("rolling", [x], {"name": f"nan{name}", "correction": 0.0, **around})
     table = m.array((m.one_of(3, 40), 70), "float64").numpy()
     for rows in (np.flatnonzero(m.rng.random(len(table)) < 0.8), m.rng.integers(-len(table), len(table), 90)):
         yield Case("take", [table, rows], {"key": (ARRAY,)})

@@ -30,7 +30,7 @@ ROUNDED = {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_pr
 ROUNDED |= {"matmul_in_place", "pow_in_place", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy"}
 ROUNDED |= {"ufunc.reduce", "ufunc.accumulate", "ufunc.reduceat", "ufunc.at"}
 ROUNDED |= {"nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nancumsum", "nancumprod"}
-ROUNDED.add("sliding_dot")
+ROUNDED |= {"sliding_dot", "moving", "rolling"}
 
 
 class Case(NamedTuple):

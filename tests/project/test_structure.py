@@ -9,9 +9,10 @@ from support import ROOT
 
 CORE = ("client", "cluster", "worker")
 MAX_CIRCLE, MAX_FILES = 6, 25
-# Underscored names that are no class's secret: Python's own, and the namespace's `xp._apply` and `xp._numpy`.
-NOT_FIELDS = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_apply", "_numpy"}
-GRPCS = {("cluster/transport/duplex.py", "_channel")}  # That module's docstring gives the reason.
+# Underscored names that are no class's secret: Python's own, and the namespace's `xp._apply` and the like.
+NOT_FIELDS = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_apply", "_numpy", "_xarray"}
+# Those of gRPC and xarray. Each module's docstring gives the reason.
+FOREIGN = {("cluster/transport/duplex.py", "_channel"), ("api/_xarray/detours.py", "_data")}
 
 
 def sources(*folders):
@@ -76,7 +77,7 @@ def test_no_folder_is_crowded():
 
 def test_no_module_reaches_into_another_classs_private_fields():
     found = {(name, field) for name, tree in sources(*CORE, "api", "ops").items() for field in trespasses(tree)}
-    assert found == GRPCS
+    assert found == FOREIGN
 
 
 @pytest.mark.parametrize(
@@ -87,5 +88,5 @@ def test_a_trespass_is_found(code, found):
 
 
 def test_no_method_is_replaced_at_run_time():
-    """mypy refuses that, so it shows as a comment that silences mypy."""
+    """mypy refuses that, so it shows as a comment that silences mypy. api/_xarray/detours.py wraps one of xarray's."""
     assert [name for name in sources(*CORE, "api", "ops") if "method-assign" in (ROOT / name).read_text()] == []
