@@ -12,7 +12,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -88,13 +88,15 @@ __all__ = [
     "zipf",
 ]
 
+Seed: TypeAlias = int | Sequence[int] | np.random.SeedSequence | None
+
 _CHECKER = np.random.default_rng(0)
 
 
 class Generator(Distributions):
     """A source of random tensors, which threads may share. Make one with `default_rng`."""
 
-    def __init__(self, seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> None:
+    def __init__(self, seed: Seed = None, device: DeviceLike | None = None) -> None:
         self._device = None if device is None else Device(device)
         self._set_state((_as_key(seed), 0))
         self._made_in = None if seed is None else scope.mode.get().trace
@@ -278,7 +280,7 @@ class Generator(Distributions):
 class RandomState(Generator):
     """A generator that also has NumPy's older names. The functions of `fh.random` are the methods of a shared one."""
 
-    def seed(self, seed: int | Sequence[int] | None = None) -> None:
+    def seed(self, seed: Seed = None) -> None:
         """Starts again from this seed, or from the operating system's if it is None."""
         _check_untraced(self, "seed")
         self._set_state((_as_key(seed), 0))
@@ -306,12 +308,17 @@ class RandomState(Generator):
         return self.random(size)
 
 
-def default_rng(seed: int | Sequence[int] | None = None, device: DeviceLike | None = None) -> Generator:
+def default_rng(seed: Seed | Generator = None, device: DeviceLike | None = None) -> Generator:
     """A new generator, seeded by the operating system if `seed` is None.
 
-    It draws on `device`. Without one, each draw is placed as any other op is.
+    It draws on `device`. Without one, each draw is placed as any other op is. A generator given as `seed` is
+    returned as it is.
     """
-    return Generator(seed, device)
+    if not isinstance(seed, Generator):
+        return Generator(seed, device)
+    if device is not None:
+        raise TypeError("default_rng takes a generator or a device, not both, since a generator has its own")
+    return seed
 
 
 def state_of(generator: Generator) -> tuple[int, int]:
@@ -330,10 +337,11 @@ def _check_untraced(generator: Generator, method: str) -> None:
         )
 
 
-def _as_key(seed: int | Sequence[int] | None) -> int:
+def _as_key(seed: Seed) -> int:
     if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
         return int(seed)
-    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    return int(sequence.generate_state(1, np.uint64)[0])
 
 
 def _as_size(size: SupportsIndex | Sequence[SupportsIndex] | None) -> tuple[int, ...] | None:

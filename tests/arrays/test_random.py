@@ -291,3 +291,12 @@ def test_spawned_generators_differ_and_can_be_spawned_again(device):
 def test_seeding_in_a_traced_function_is_refused(device):
     with pytest.raises(fh.errors.InvalidArgumentError, match="outside the function"):
         fh.function(lambda x: fh.random.seed(0) or x)(fh.ones(2, device=device))
+
+
+def test_a_seed_may_be_a_generator_or_one_of_numpys_sequences():
+    rng, children = fh.random.default_rng(0), np.random.SeedSequence(0).spawn(2)
+    assert fh.random.default_rng(rng) is rng
+    first, second, again = (fh.random.default_rng(seed).random().item() for seed in (*children, children[0]))
+    assert first == again != second
+    with pytest.raises(TypeError, match="not both"):
+        fh.random.default_rng(rng, TASK_0)
