@@ -122,7 +122,7 @@ class Generator(Distributions):
 
     def _sample(self, name: str, size: Ints | None, /, *parameters: Operand, out: Any = None, **options: Any) -> Tensor:
         given = [x if isinstance(x, Array | int | float) else _as_array(x) for x in parameters]
-        attrs = {"name": name, "options": tuple(options.items())}
+        attrs: dict[str, Any] = {"name": name, "options": tuple(options.items())}
         if not any(isinstance(x, Array) for x in given):  # NumPy checks them, when it is asked for no numbers.
             ops.sample(_CHECKER, given, (0, *ops.batch_shape(name, list(map(np.shape, given)), None)), **attrs)
         return self._into(out, ops.draw, *given, size=size, **attrs)
@@ -231,12 +231,12 @@ class Generator(Distributions):
         with self._beside(source, weights):
             if weights is not None:
                 weights = xp.asarray(_sampling.probabilities(weights, length, 0 if replace else count))
-            if replace and weights is None:
+            if weights is None and (replace or not count):
                 chosen = self.integers(max(length, 1), size=shape)
-            elif replace:
-                chosen = _sampling.weighted(self, weights, shape)
             elif weights is None:
                 chosen = _sampling.distinct(self, length, count).reshape(shape).copy()
+            elif replace:
+                chosen = _sampling.weighted(self, weights, shape)
             else:
                 chosen = _sampling.weighted_and_distinct(self, weights, count).reshape(shape).copy()
             return as_scalar(xp.take(source, chosen, axis=axis) if source.ndim else chosen, size is None)
@@ -264,7 +264,8 @@ class Generator(Distributions):
             )
         with self._beside(centre, spread):
             root = _sampling.square_root(spread.astype(np.float64), method, check_valid, tol)
-            return self.standard_normal((*(_as_size(size) or ()), len(centre))) @ root.T + centre
+            drawn: Tensor = self.standard_normal((*(_as_size(size) or ()), len(centre))) @ root.T + centre
+            return drawn
 
     def spawn(self, n_children: int) -> list[Self]:
         """New generators on the same device, independent of this one and of each other. Each counts as a draw."""

@@ -1,16 +1,12 @@
-"""Functions that combine the elements along some axes, or along all if `axis` is None.
-
-`**options` are NumPy's further keywords for the function: `where`, `initial`, `out` and `mean`.
-"""
+"""Functions that combine the elements along some axes, or along all if `axis` is None."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from farhand._namespace._arguments import Ints, as_axes, as_axis, as_dtype, as_tensors
+from farhand._namespace._arguments import Ints, as_axes, as_axis, as_dtype
 from farhand._namespace.dtypes import astype
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
@@ -19,30 +15,17 @@ from farhand.ops import reductions as ops
 from farhand.ops.base import DType, Op
 
 
-def _as_numpy(name: str, x: Operand, /, **options: Any) -> Tensor:
-    result: Tensor = getattr(np, name)(*as_tensors(x), **options)
-    return result
-
-
 def _accumulator(dtype: DTypeLike | None) -> DType | None:
     return None if dtype is None else as_dtype(dtype)
 
 
-def sum(
-    x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False, **options: Any
-) -> Tensor:
+def sum(x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """The sum. Bools and narrow integers widen to 64 bits unless `dtype` is given."""
-    if options:
-        return _as_numpy("sum", x, axis=axis, dtype=dtype, keepdims=keepdims, **options)
     return apply(ops.sum, x, axis=as_axes(axis), dtype=_accumulator(dtype), keepdims=bool(keepdims))
 
 
-def prod(
-    x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False, **options: Any
-) -> Tensor:
+def prod(x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """The product. Bools and narrow integers widen to 64 bits unless `dtype` is given."""
-    if options:
-        return _as_numpy("prod", x, axis=axis, dtype=dtype, keepdims=keepdims, **options)
     return apply(ops.prod, x, axis=as_axes(axis), dtype=_accumulator(dtype), keepdims=bool(keepdims))
 
 
@@ -52,12 +35,8 @@ def _average(op: Op, x: Operand, dtype: DTypeLike | None, **attrs: Any) -> Tenso
     return astype(apply(op, astype(x, dtype, copy=False), **attrs), dtype, copy=False)
 
 
-def mean(
-    x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False, **options: Any
-) -> Tensor:
+def mean(x: Operand, /, *, axis: Ints | None = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. With `dtype`, the elements and the result are converted to it."""
-    if options:
-        return _as_numpy("mean", x, axis=axis, dtype=dtype, keepdims=keepdims, **options)
     return _average(ops.mean, x, dtype, axis=as_axes(axis), keepdims=bool(keepdims))
 
 
@@ -76,13 +55,8 @@ def std(
     keepdims: bool = False,
     ddof: float = 0,
     dtype: DTypeLike | None = None,
-    **options: Any,
 ) -> Tensor:
     """The standard deviation, with the count less `correction`, or NumPy's `ddof`, as the divisor."""
-    if options:
-        return _as_numpy(
-            "std", x, axis=axis, dtype=dtype, ddof=_correction("std", correction, ddof), keepdims=keepdims, **options
-        )
     correction = _correction("std", correction, ddof)
     return _average(ops.std, x, dtype, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims))
 
@@ -96,42 +70,29 @@ def var(
     keepdims: bool = False,
     ddof: float = 0,
     dtype: DTypeLike | None = None,
-    **options: Any,
 ) -> Tensor:
     """The variance, with the count less `correction`, or NumPy's `ddof`, as the divisor."""
-    if options:
-        return _as_numpy(
-            "var", x, axis=axis, dtype=dtype, ddof=_correction("var", correction, ddof), keepdims=keepdims, **options
-        )
     correction = _correction("var", correction, ddof)
     return _average(ops.var, x, dtype, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims))
 
 
-def min(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False, **options: Any) -> Tensor:
+def min(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The smallest element."""
-    if options:
-        return _as_numpy("min", x, axis=axis, keepdims=keepdims, **options)
     return apply(ops.min, x, axis=as_axes(axis), keepdims=bool(keepdims))
 
 
-def max(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False, **options: Any) -> Tensor:
+def max(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The largest element."""
-    if options:
-        return _as_numpy("max", x, axis=axis, keepdims=keepdims, **options)
     return apply(ops.max, x, axis=as_axes(axis), keepdims=bool(keepdims))
 
 
-def all(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False, **options: Any) -> Tensor:
+def all(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Whether every element is true."""
-    if options:
-        return _as_numpy("all", x, axis=axis, keepdims=keepdims, **options)
     return apply(ops.all, x, axis=as_axes(axis), keepdims=bool(keepdims))
 
 
-def any(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False, **options: Any) -> Tensor:
+def any(x: Operand, /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Whether some element is true."""
-    if options:
-        return _as_numpy("any", x, axis=axis, keepdims=keepdims, **options)
     return apply(ops.any, x, axis=as_axes(axis), keepdims=bool(keepdims))
 
 

@@ -38,6 +38,7 @@ DRAWS = {
     "choice distinct": lambda rng: rng.choice(10**12, (2, 2), replace=False),
     "choice distinct weighted": lambda rng: rng.choice([0.5, 1.5, 2.5], None, False, [0.2, 0.3, 0.5]),
     "choice of none": lambda rng: rng.choice([], 0),
+    "choice of none distinct": lambda rng: rng.choice(0, 0, replace=False),
     "permuted": lambda rng: rng.permuted(np.eye(3, 5), axis=1),
 }
 PARAMETERS = {

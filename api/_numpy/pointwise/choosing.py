@@ -86,7 +86,7 @@ def piecewise(
     """
     given: Any = condlist
     is_one = not isinstance(given, list | tuple) and not np.ndim(given)
-    if is_one or (np.ndim(x) and not isinstance(given[0], list | tuple) and not np.ndim(given[0])):
+    if is_one or (np.ndim(calls.as_array(x)) and not isinstance(given[0], list | tuple) and not np.ndim(given[0])):
         given = [given]
     values, *conditions = as_tensors(x, *given)
     conditions = [condition.astype(bool, copy=False) for condition in conditions]

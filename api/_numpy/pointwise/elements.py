@@ -157,7 +157,7 @@ def isreal(x: Operand) -> Tensor:
 def _is_infinity(name: str, x: Operand, infinity: float, out: Any) -> Tensor:
     if iscomplexobj(x):
         raise TypeError(f"{name} is not defined for complex numbers, which have no sign; take .real or .imag first")
-    return xp.equal(*as_tensors(x), infinity, out=out)
+    return xp.equal(as_tensors(x)[0], infinity, out=out)
 
 
 def isposinf(x: Operand, out: Any = None) -> Tensor:

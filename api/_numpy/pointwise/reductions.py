@@ -69,19 +69,6 @@ def _place_of(plain: Callable[..., Tensor]) -> Callable[..., Any]:
     return place
 
 
-def _with_out(plain: Callable[..., Tensor]) -> Callable[..., Any]:
-    def running(
-        x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False
-    ) -> Any:
-        [given] = as_tensors(x)
-        if dtype is None and hasattr(out, "dtype"):
-            dtype = np.result_type(given.dtype, out.dtype)
-        result = plain(given, axis=axis, dtype=dtype, include_initial=include_initial)
-        return outputs.stored(plain.__name__, result, out)
-
-    return running
-
-
 amax = _extreme(np.maximum, xp.max, "amax", "largest")
 amin = _extreme(np.minimum, xp.min, "amin", "smallest")
 
@@ -110,7 +97,8 @@ def _averaged(x: Tensor, axis: Any, dtype: Any, keepdims: bool, mask: Tensor | N
         count: Any = np.float64(max(math.prod([x.shape[at] for at in many_axes(axis, x.ndim)]) - ddof, 0))
     else:
         count = xp.maximum(xp.count_nonzero(xp.broadcast_to(mask, x.shape), axis=axis, keepdims=keepdims) - ddof, 0)
-    return (total / count).astype(total.dtype, copy=False)
+    quotient: Tensor = total / count
+    return quotient.astype(total.dtype, copy=False)
 
 
 def _masked(name: str, a: Any, where: Any, *others: Any) -> tuple[Tensor, Tensor | None]:
@@ -178,8 +166,6 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "any": _truth(np.logical_or, xp.any),
     "argmax": _place_of(xp.argmax),
     "argmin": _place_of(xp.argmin),
-    "cumulative_prod": _with_out(xp.cumulative_prod),
-    "cumulative_sum": _with_out(xp.cumulative_sum),
     "max": amax,
     "mean": _mean,
     "min": amin,

@@ -129,7 +129,7 @@ def place(arr: Any, mask: Operand, vals: Operand) -> None:
     chosen, given = _flat_mask("place", arr, mask), _safe_values("place", arr, vals).reshape(-1)
     if not given.size:
         problem = "place: there are no values to insert, but the mask picks some elements"
-        arr[...] = guarded(*as_tensors(arr), ~chosen, problem)
+        arr[...] = guarded(as_tensors(arr)[0], ~chosen, problem)
     elif given.size == 1:
         outputs.write(arr, given[0], chosen)
     else:

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from farhand.ops import elementwise
 from farhand.ops.base import DType, Shape
+from farhand.ops.extended.missing_summaries import Summary
 from farhand.ops.extended.pointwise_methods import ASSOCIATIVE, IDEMPOTENT, bounds, change_at, folded, named, segments
 from farhand.ops.indexing import ARRAY
 from farhand.worker.pool import jobs, layout, reductions, shapes, writes
 from farhand.worker.pool.blockwise import reader
 from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, resized
-from farhand.worker.pool.reductions import Summary
 from farhand.worker.pool.team import Team
 
 _TALLIED = IDEMPOTENT | {
