@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from farhand.ops.rules import Input, as_meta, on_arrays, one_axis, shape_of
 INDEX: DType = np.dtype(np.int64)
 _SHORT_LINE, _FEW = 8, 2048  # Below these lengths and sizes, NumPy's stable sorts are as quick as any.
 _RADIX_LINE = 256  # From this length on, its radix sort is the quickest for narrow integers.
+_SLAB, _FEWEST_LINES, _STRIP = 1 << 21, 8, 256  # Columns are turned so many elements, lines and rows at a time.
 
 
 def sort_in_place(array: NDArray[Any], pieces: Sequence[NDArray[Any]]) -> None:
@@ -69,8 +72,34 @@ def _ascending(xp: Any, x: Any, axis: int, stable: bool) -> Any:
     if xp is not np or not (stable or x.dtype.kind in "biu"):
         # Equal integers cannot be told apart.
         return xp.sort(x, axis=axis, stable=stable and not xp.isdtype(x.dtype, "integral"))
+    order = sorted(range(x.ndim), key=lambda each: -abs(x.strides[each]))
+    inner = math.prod(x.shape[each] for each in order[order.index(axis % x.ndim) + 1 :])
+    length = x.shape[axis]
+    if inner >= _FEWEST_LINES and x.size >= _FEW * 16 and _STRIP // 8 <= length <= _SLAB // _FEWEST_LINES:
+        in_order = x.transpose(order)
+        found = _sorted_columns(in_order.reshape(-1, length, inner))
+        return found.reshape(in_order.shape).transpose(np.argsort(order))
     result = x.copy("K")
     sort_in_place(result.swapaxes(axis, -1), [x.swapaxes(axis, -1)])
+    return result
+
+
+def _sorted_columns(stack: NDArray[Any]) -> NDArray[Any]:
+    """Sorts each matrix's columns. NumPy gathers one at a time, and so misses the cache at every element."""
+    _, length, count = stack.shape
+    width = min(count, max(_FEWEST_LINES, min(_SLAB // length, 64), _SLAB // 64 // length))
+    depth = min(len(stack), max(1, _SLAB // 64 // (width * length)))
+    result = np.empty(stack.shape, stack.dtype)
+    scratch = np.empty((depth, width, length + 8), stack.dtype)[..., :length]  # The gap spreads lines over the cache.
+    strips = [slice(start, start + _STRIP) for start in range(0, length, _STRIP)]
+    for at, first in itertools.product(range(0, len(stack), depth), range(0, count, width)):
+        source, target = (x[at : at + depth, :, first : first + width].swapaxes(1, 2) for x in (stack, result))
+        lines = scratch[: len(source), : source.shape[1]]
+        for strip in strips:
+            lines[..., strip] = source[..., strip]
+        sort_in_place(lines, [source])
+        for strip in strips:
+            target[..., strip] = lines[..., strip]
     return result
 
 

@@ -28,7 +28,15 @@ def contents(dtype, size):
 @pytest.mark.parametrize("dtype", list(map(np.dtype, DTYPES)), ids=str)
 @pytest.mark.parametrize(
     ("shape", "axis", "order"),
-    [((5000,), 0, "C"), ((20, 300), -1, "C"), ((20, 300), 0, "C"), ((300, 20), 0, "F"), ((3, 40, 30), 1, "F")],
+    [
+        ((5000,), 0, "C"),
+        ((20, 300), -1, "C"),
+        ((20, 300), 0, "C"),
+        ((300, 20), 0, "F"),
+        ((3, 40, 30), 1, "F"),
+        ((600, 70), 0, "C"),
+        ((9, 40, 110), 1, "F"),
+    ],
 )
 def test_stable_sorts_keep_equal_elements_in_order(dtype, shape, axis, order):
     for flat in contents(dtype, np.prod(shape)):
