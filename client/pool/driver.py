@@ -181,6 +181,7 @@ class Driver:
                 self._reads[entry] = None
                 self._ask(entry)
             elif type(entry) is Barrier:
+                self._barriers.append(entry)  # First, so that it is answered even if this thread fails.
                 self._reach(entry)
             elif type(entry) is Amendment:
                 if entry.failure is not None:
@@ -248,17 +249,18 @@ class Driver:
         if barrier.level == ISSUED:
             return barrier.set(None)
         if barrier.target is not None:
-            return self._barriers.append(barrier)
+            return
         machine.snapshot_if_due()
         if barrier.level == SETTLED:
             self.tasks.probe()
             if machine.log.degraded:
                 machine.snapshot()
         barrier.mark = self.tasks.finish(anyway=barrier.level == SETTLED)
-        self._barriers.append(barrier)
 
     def _pass(self, barrier: Barrier) -> bool:
         machine = self._machine
+        if barrier.done:
+            return True
         if barrier.target is not None:
             if machine.is_open and machine.secure(barrier.target):
                 barrier.set(None)

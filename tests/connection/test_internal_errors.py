@@ -8,6 +8,7 @@ import pytest
 import farhand as fh
 from farhand.client.connection.link import Link
 from farhand.client.connection.sender import Sender
+from farhand.client.pool.driver import Driver
 from farhand.cluster.transport.channels import Patience
 from farhand.cluster.transport.route import Route
 from farhand.worker.sessions.runner import Runner
@@ -102,3 +103,11 @@ def test_a_bug_in_the_coordinator_fails_its_waiting_steps(context, monkeypatch):
         with pytest.raises(fh.errors.InternalError, match="planted"):
             coordinator.schedule(lambda: 1).result(PATIENCE)
     assert coordinator.schedule(lambda: 2).result(PATIENCE) == 2
+
+
+def test_a_bug_in_a_pools_thread_ends_the_wait_that_it_was_taking_in(context, monkeypatch):
+    pool = context.pool()
+    pool.settle()
+    monkeypatch.setattr(Driver, "_reach", broken)
+    with pytest.raises(fh.errors.InternalError, match="planted"):
+        pool.settle(timeout=PATIENCE)
