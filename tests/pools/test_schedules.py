@@ -1,10 +1,14 @@
 """The recovery state machine, without processes. `make soak` tries 100,000 schedules."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from farhand.client.pool.recovery import rebuild
+from farhand.client.pool.recovery.log import Fact, Kind, Step
 from farhand.client.pool.recovery.machine import Machine
-from farhand.client.pool.recovery.roster import Roster, holders
+from farhand.client.pool.recovery.roster import Roster, Status, Task, holders
+from farhand.protos.pools import Progress
 
 from schedules.run import World
 
@@ -54,6 +58,36 @@ def test_a_replay_that_forgets_a_failure_is_caught(monkeypatch):
     monkeypatch.setattr(Machine, "hear_failure", lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"had been seen|a failure turned into a value"):
         play(range(2000))
+
+
+def machine_with_a_gigabyte(guessed_seconds):
+    machine = Machine(Mock(), 1)
+    machine.observe({0: Task(Status.UP), 1: Task(Status.UP)})
+    machine.advance()
+    machine.hear_stock(1, {0: (0, {}), 1: (0, {})})
+    machine.confirm(machine.window.last_mark, [Progress(0, 0, 0)])
+    machine.add(Step("", "sort", 0, [], [Fact(1, 10**9, True, False, "sort", 0)], cost=guessed_seconds))
+    return machine
+
+
+@pytest.mark.parametrize(("seconds", "snapshots"), [(5, 0), (50, 1)])
+def test_snapshots_go_by_measured_time_however_wild_the_guess(seconds, snapshots):
+    machine = machine_with_a_gigabyte(1000)
+    machine.snapshot_if_due()
+    assert machine.snapshots == 0
+    machine.confirm(machine.mark(), [Progress(seconds, 0, 0)])
+    machine.snapshot_if_due()
+    assert machine.snapshots == snapshots
+
+
+@pytest.mark.parametrize(("seconds", "snapshots"), [(5, 0), (50, 1)])
+def test_a_view_whose_base_was_dropped_is_as_dear_to_copy_as_any_value(seconds, snapshots):
+    machine = machine_with_a_gigabyte(1)
+    machine.add(Step("", "transpose", 0, [1], [Fact(2, 10**9, True, False, "transpose", 0)], kind=Kind.CHEAP))
+    machine.free(1)
+    machine.confirm(machine.mark(), [Progress(seconds, 0, 0)])
+    machine.snapshot_if_due()
+    assert machine.snapshots == snapshots
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abab", "aaab", "aabbcc", "abc", "aaaa", "ab"])

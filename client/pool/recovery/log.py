@@ -158,6 +158,11 @@ class Log:
                 wanted.append(fact)
         return wanted
 
+    def orphaned(self) -> int:
+        """What a snapshot would move beyond `uncopied`: views whose bases were dropped. It looks at every value."""
+        views = [x for x in self.live.values() if x.is_split and not x.is_copied and not _to_copy(x)]
+        return sum([fact.size for fact in views if not _is_recipe(fact, 0)])
+
     def depending_on(self, target: str) -> list[Fact]:
         """The living values that have to be kept for no replay to read this file or folder."""
         found, exposed = [], set[Fact]()

@@ -64,6 +64,7 @@ class Machine:
         self._attempt = 0
         self._tried: object = None
         self._outlived_floor = 0
+        self._put_off_at = -math.inf  # The log's seconds when a close look last found a snapshot too dear.
         self._room = 0
         self._join_below = math.inf  # The live bytes at which there may be room for a new layout.
         self._handover: list[Keep] | None = None  # While one is under way, for `_leavers`.
@@ -130,10 +131,20 @@ class Machine:
             if (
                 len(log.steps) > limits.steps
                 or log.held > limits.held_bytes
-                or log.seconds > max(limits.seconds, limits.patience * log.uncopied / self.window.copy_rate)
+                or (log.seconds > limits.seconds and self._is_replay_dear())
                 or log.outlived - self._outlived_floor > limits.outlived_bytes + 2 * log.uncopied
             ):
                 self.snapshot()
+
+    def _is_replay_dear(self) -> bool:
+        log, limits = self.log, self._limits
+        seconds = log.seconds - self.window.guesswork
+        worth = seconds / limits.patience * self.window.copy_rate  # In bytes.
+        if seconds <= limits.seconds or worth <= log.uncopied or abs(seconds - self._put_off_at) < limits.seconds / 2:
+            return False
+        is_dear = worth > log.uncopied + log.orphaned()
+        self._put_off_at = -math.inf if is_dear else seconds
+        return is_dear
 
     def snapshot(self) -> None:
         if self._handover is not None:  # It would take the handover's place on the shelves.

@@ -46,6 +46,11 @@ class Window:
         return len(self._marked) < 2 or (self._cost < _SECONDS and self._count < _STEPS)
 
     @property
+    def guesswork(self) -> float:
+        """The seconds beyond the usual that the unconfirmed work is expected to take. That can be far out."""
+        return max(0.0, self._cost + self._open.cost - _SECONDS)
+
+    @property
     def is_open(self) -> bool:
         """Whether anything has been sent since the last mark."""
         return bool(self._open.steps or self._open.keeps)
