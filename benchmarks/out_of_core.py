@@ -4,7 +4,8 @@
 
 The array comes from a file. Farhand runs once undisturbed, once with a worker killed halfway, and once with a sort of
 all the elements, which Dask lacks. Dask's limit covers the whole process, so it gets the 200 MiB more that farhand's
-workers may take. It exits with 1 if an answer differs, a process takes too much, or Dask is quicker.
+workers may take. It runs once held to that, and once let past it. The script exits with 1 if an answer differs, a
+process of farhand's takes too much, or Dask is quicker within the limit.
 """
 
 from __future__ import annotations
@@ -68,11 +69,13 @@ def read_rows(path: Path, start: int, stop: int, n: int) -> np.ndarray:
     return np.fromfile(path, count=(stop - start) * n, offset=path.stat().st_size - (n - start) * n * 8).reshape(-1, n)
 
 
-def run_dask(path: Path, limit: int) -> dict[str, Any]:
+def run_dask(path: Path, limit: int, patience: float, *, is_held: bool) -> dict[str, Any]:
     import dask
     import dask.array as da
     import distributed
 
+    if not is_held:
+        dask.config.set({"distributed.worker.memory.terminate": False, "distributed.worker.memory.pause": False})
     with distributed.Client(
         n_workers=WORKERS,
         threads_per_worker=1,
@@ -87,8 +90,13 @@ def run_dask(path: Path, limit: int) -> dict[str, Any]:
         x = da.concatenate(
             [da.from_delayed(dask.delayed(read_rows)(path, a, b, n), (b - a, n), float) for a, b in spans]
         )
-        ordered = (x - x.mean(axis=0)).T.rechunk((rows, -1)).map_blocks(np.sort, axis=1)
-        answer, seconds = summary(ordered).compute(), time.perf_counter() - began
+        mean = x.mean(axis=0).compute()  # In one graph, it would keep all of x until the mean is known.
+        ordered = (x - mean).T.rechunk((rows, -1)).map_blocks(np.sort, axis=1)
+        try:
+            answer = client.compute(summary(ordered)).result(timeout=patience)
+        except (distributed.KilledWorker, TimeoutError, RuntimeError) as error:
+            return {"failure": f"{type(error).__name__} after {time.perf_counter() - began:.0f} s"}
+        seconds = time.perf_counter() - began
         return {"seconds": seconds, "workers": max(client.run(peak_mib, "self").values()), "answer": answer}
 
 
@@ -101,13 +109,16 @@ def write_array(path: Path, nbytes: int) -> None:
         os.fsync(file.fileno())
 
 
-def measure(command: list[str], how: str, path: Path, limit: int, kill_after: float = 0) -> dict[str, Any]:
-    """Each run has a process of its own, so that its peak is its own."""
-    words = [*command, __file__, f"--limit={limit}", f"--run={how}", f"--file={path}", f"--kill-after={kill_after}"]
+def measure(command: list[str], how: str, path: Path, limit: int, seconds: float = 0) -> dict[str, Any]:
+    """Each run has a process of its own, so that its peak is its own. `seconds` pass until the kill, or giving up."""
+    words = [*command, __file__, f"--limit={limit}", f"--run={how}", f"--file={path}", f"--seconds={seconds}"]
     environment = os.environ | {"TMPDIR": str(path.parent), "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(words, stdout=subprocess.PIPE, text=True, env=environment, check=True)
     found = json.loads(done.stdout.splitlines()[-1])
-    print(f"{how:<10}{found['seconds']:>9.1f}{found['workers']:>14}{found['client']:>14}", flush=True)
+    if "failure" in found:
+        print(f"{how:<10}did not finish: {found['failure']}", flush=True)
+    else:
+        print(f"{how:<10}{found['seconds']:>9.1f}{found['workers']:>14}{found['client']:>14}", flush=True)
     return found
 
 
@@ -123,11 +134,11 @@ def compare(path: Path, limit: int, dask: str | None) -> list[str]:
         "a worker took too much": max(x["workers"] for x in (plain, killed, flat)) <= limit + SLACK_MIB,
         "the client took too much": max(x["client"] for x in (plain, killed, flat)) < CLIENT_MIB,
     }
-    if dask is not None:
-        peer = measure([*confine.prefix(), dask], "dask", path, limit)
-        print(f"\nFarhand takes {plain['seconds'] / peer['seconds']:.2f} of Dask's time")
-        checks["Dask's answer differs"] = np.allclose(plain["answer"], peer["answer"], rtol=1e-9)
-        checks["Dask is quicker"] = plain["seconds"] <= peer["seconds"]
+    for how in ("dask", "dask-past") if dask is not None else ():
+        if "answer" in (peer := measure([*confine.prefix(), str(dask)], how, path, limit, 10 * plain["seconds"])):
+            print(f"{'':<10}farhand takes {plain['seconds'] / peer['seconds']:.2f} of that time")
+            checks[f"the answer of {how} differs"] = np.allclose(plain["answer"], peer["answer"], rtol=1e-9)
+            checks[f"{how} is quicker"] = plain["seconds"] <= peer["seconds"] or how == "dask-past"
     return [problem for problem, is_met in checks.items() if not is_met]
 
 
@@ -137,16 +148,14 @@ def main() -> int:
     parser.add_argument("--dask", metavar="PYTHON", help="an interpreter that has dask and distributed")
     parser.add_argument("--run", help=argparse.SUPPRESS)
     parser.add_argument("--file", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--kill-after", type=float, help=argparse.SUPPRESS)
+    parser.add_argument("--seconds", type=float, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:
-        is_peer = args.run == "dask"
-        found = (
-            run_dask(args.file, args.limit)
-            if is_peer
-            else run_farhand(args.file, args.limit, args.run, args.kill_after)
-        )
-        print(json.dumps(found | {"client": peak_mib("self"), "answer": found["answer"].tolist()}))
+        if args.run.startswith("dask"):
+            found = run_dask(args.file, args.limit, args.seconds, is_held=args.run == "dask")
+        else:
+            found = run_farhand(args.file, args.limit, args.run, args.seconds)
+        print(json.dumps(found | {"client": peak_mib("self")}, default=np.ndarray.tolist))
         return 0
     with tempfile.TemporaryDirectory(prefix="farhand-") as folder:
         problems = compare(Path(folder, "array.npy"), args.limit, args.dask)
