@@ -115,7 +115,8 @@ def _packing(stored: np.dtype[Any], decoded: xr.Variable) -> Packing | None:
     if (fill := given.get("_FillValue")) is not None:
         missing += list(np.ravel(fill) if taken_as == stored else np.ravel(fill).astype(stored).view(taken_as))
     missing = [value for value in missing if isinstance(value, np.number) and not np.isnan(value)]
-    scale, offset = (np.asarray(x).item() if np.ndim(x) else x for x in map(given.get, ("scale_factor", "add_offset")))
+    factors: list[Any] = [given.get("scale_factor"), given.get("add_offset")]
+    scale, offset = (np.asarray(x).item() if np.ndim(x) else x for x in factors)
     if not missing and scale is None and offset is None and decoded.dtype == stored:
         return None
     return Packing(

@@ -79,6 +79,6 @@ def values(task: Task, path: str, name: str) -> NDArray[Any]:
         task.memory.check(boxes.size_of(box := boxes.whole(source.shape)) * source.dtype.itemsize)
         if (array := np.empty(source.shape, source.dtype)).size:
             loading.OpenFile(source, path, 0, None, task).fill([(box, array)])
-    if (array.dtype.metadata or {}).get("vlen") in (str, bytes):
-        array.flat = [x.decode(errors="replace") for x in array.flat]
+    if (metadata := array.dtype.metadata) and metadata.get("vlen") in (str, bytes):
+        array.flat[:] = [x.decode(errors="replace") for x in array.flat]
     return array

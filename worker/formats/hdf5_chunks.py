@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.ops.base import DType, Shape
 from farhand.protos import wire
 from farhand.protos.errors import UnimplementedError
 from farhand.worker.formats import boxes
@@ -39,7 +40,8 @@ def require_filters(dataset: Any, path: str) -> None:
 class Inflater:
     def __init__(self, dataset: Any, is_shuffled: bool) -> None:
         self._dataset, self._is_shuffled = dataset, is_shuffled
-        self._shape, self._dtype = dataset.chunks, dataset.dtype
+        self._shape: Shape = dataset.chunks
+        self._dtype: DType = dataset.dtype
         self._nbytes = boxes.size_of(boxes.whole(self._shape)) * self._dtype.itemsize
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
@@ -62,7 +64,7 @@ class Inflater:
             return None
         if len(data) != self._nbytes:
             return None
-        values = np.frombuffer(data, np.uint8)
+        values: NDArray[Any] = np.frombuffer(data, np.uint8)
         if self._is_shuffled:
             planes, values = values.reshape(self._dtype.itemsize, -1), np.empty_like(values)
             for index, plane in enumerate(planes):

@@ -184,4 +184,4 @@ def read_all(task: Task, request: Request, found: Survey, out: NDArray[Any]) -> 
     for index, regions in enumerate(found.regions()):
         tiles = [tile for region in regions for tile in boxes.tiles(region, found.files[index].grain, size)]
         with reader.file(index) as file:
-            file.fill([(tile, out[(*boxes.slices(tile), ...)]) for tile in tiles])
+            file.fill([(tile, out[boxes.within(tile, boxes.whole(out.shape))]) for tile in tiles])

@@ -15,7 +15,7 @@ def dump(value: Any) -> Any:
         content = dump(array.reshape(-1).tolist()) if array.dtype.hasobject else array.tobytes()
         return "array" if isinstance(value, np.ndarray) else "scalar", dump(array.dtype), array.shape, content
     if isinstance(value, np.dtype):
-        bare = "T" if value.kind == "T" else npy.dtype_to_descr(npy.drop_metadata(value))  # type: ignore[attr-defined]
+        bare = "T" if value.kind == "T" else npy.dtype_to_descr(npy.drop_metadata(value))
         return "dtype", dump(bare), dump({k: v for k, v in (value.metadata or {}).items() if k.startswith("enum")})
     if isinstance(value, dict):
         return "dict", [(dump(key), dump(item)) for key, item in value.items()]

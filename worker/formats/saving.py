@@ -59,5 +59,6 @@ def draft(folders: Folders, path: str, token: str, shape: Shape, dtype: DType, a
 
 
 def write_all(target: Draft, task: Task, array: NDArray[Any]) -> None:
-    tiles = boxes.tiles(boxes.whole(array.shape), target.grain, boxes.TILE_BYTES // array.itemsize)
-    each_tile(task, target.write, [(tile, array[(*boxes.slices(tile), ...)]) for tile in tiles])
+    whole = boxes.whole(array.shape)
+    tiles = boxes.tiles(whole, target.grain, boxes.TILE_BYTES // array.itemsize)
+    each_tile(task, target.write, [(tile, array[boxes.within(tile, whole)]) for tile in tiles])

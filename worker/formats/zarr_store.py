@@ -45,7 +45,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         pass
     else:  # The client's device, in a notebook.
         with ThreadPoolExecutor(1) as other:
-            return other.submit(run, work).result()
+            return other.submit(lambda: run(work)).result()
     loop, token = asyncio.new_event_loop(), _requests.set(requests := ThreadPoolExecutor(AT_ONCE, "farhand-store"))
     try:
         loop.set_default_executor(_Inline())

@@ -30,7 +30,8 @@ class Folders(Volume):
     is_disk = True
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]] = (), *, anywhere: bool = False) -> None:
-        self._all = [buckets.root(path) if URL.match(path) else _root(path) for path in map(os.fspath, paths)]
+        names = [os.fspath(path) for path in paths]
+        self._all = [buckets.root(name) if URL.match(name) else _root(name) for name in names]
         self._roots = [root for root in self._all if not URL.match(root)]
         self._anywhere = anywhere
 
