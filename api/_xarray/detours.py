@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 
 def _indexable(array: Any) -> Any:
     """By the Array API's rules xarray would refuse to select points, and a write to two lists would pair them off."""
-    return indexing.NdArrayLikeIndexingAdapter(array)
+    return indexing.NdArrayLikeIndexingAdapter(array)  # type: ignore[no-untyped-call]
 
 
 def _rolled(
@@ -119,7 +119,8 @@ def _filling(function: Any, x: Any, index: Any, /, **options: Any) -> Any:
         return NotImplemented
     if function.keywords != {"method": "linear"} or x.dtype.kind == "c":
         return NotImplemented
-    return apply_ufunc(gaps.bridged, x, index, **options | {"vectorize": False})
+    options["vectorize"] = False
+    return apply_ufunc(gaps.bridged, x, index, **options)
 
 
 def _on_a_grid(chooser: Function) -> Function:

@@ -22,7 +22,7 @@ def least_squares(design: NDArray[Any], y: Any, /, rcond: float | None = None, s
     is_known = ~xp.isnan(y)
     count = xp.sum(is_known, axis=(-2, -1))
     rows = xp.where(np.arange(order + 1) < order, np.pad(design, ((0, 0), (0, 1))), y)
-    triangle = np.linalg.qr(xp.where(is_known, rows, 0), mode="r")
+    triangle: Any = np.linalg.qr(xp.where(is_known, rows, 0), mode="r")
     u, singular, vt = np.linalg.svd(triangle[..., :order, :order])
 
     cutoff = np.finfo(np.float64).eps * xp.maximum(count, order)

@@ -28,7 +28,8 @@ def _cells(grid: NDArray[Any], x: NDArray[Any], side: Literal["left", "right"]) 
 
 def along_last(variable: Any, old: Any, new: Any, interpolator: Callable[..., Any], options: dict[str, Any], /) -> Any:
     """As by `interp1d`, which is what `interpolator` wraps."""
-    y, grid, x, fill = variable.data, np.asarray(old[0]), np.asarray(new[0]).ravel(), options.get("fill_value")
+    y, grid, x = variable.data, np.asarray(old[0]), np.asarray(new[0]).ravel()
+    fill: Any = options.get("fill_value")
     is_plain = not any(map(np.ndim, fill if isinstance(fill, tuple) else [fill])) and "axis" not in options
     if options.get("method") not in ("linear", "nearest") or not is_plain or not _is_rising(grid):
         return NotImplemented

@@ -177,7 +177,8 @@ def _place(find: Callable[..., Any], worst: float, task: Task) -> Reducer:
         else:
             place = np.unravel_index(find(x, keepdims=True), x.shape)
             values, places = x[place], np.ravel_multi_index(tuple(map(np.add, place, corner)), task.shape)
-        return values, places, np.ones(places.shape, bool) if present is None else present.any(axes, keepdims=True)
+        found: Any = np.ones(places.shape, bool) if present is None else present.any(axes, keepdims=True)
+        return values, places, found
 
     def combine(left: Summary, right: Summary) -> Summary:
         # With the earlier place first, NumPy itself settles ties and NaNs.

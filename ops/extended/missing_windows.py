@@ -113,12 +113,14 @@ def _by_rows(rows: Sequence[NDArray[Any]], out: NDArray[Any], reducer: Reducer, 
     tile = [1] * (out.ndim - 1)
     summaries.grow(tile, out.shape[1:], range(len(tile))[::-1], min(_STRETCH, max(_WIDE, _HELD // length)))
     for box in summaries.boxes(out.shape[1:], tile, range(len(tile))):
+        group: list[Summary] = []
         for first in range(0, len(out), length):
-            group = (summarize(row[box], (), ()) for row in rows[first : first + length][::-1])
-            ends, start = list(itertools.accumulate(group, lambda later, row: combine(row, later))), None
+            group += [summarize(row[box], (), ()) for row in rows[first + len(group) : first + length]]
+            ends = list(itertools.accumulate((group.pop() for _ in range(length)), lambda run, row: combine(row, run)))
+            start = None
             out[first][box] = finish(*ends.pop())
             for at in range(first + 1, min(first + length, len(out))):
-                row = summarize(rows[at + length - 1][box], (), ())
+                group.append(row := summarize(rows[at + length - 1][box], (), ()))
                 start = row if start is None else combine(start, row)
                 out[at][box] = finish(*combine(ends.pop(), start))
 
@@ -158,7 +160,7 @@ def _moving_rule(x: Meta, *, name: str, window: Shape, axes: Shape, dtype: DType
 
 def _moving(xp: Any, x: Any, **attrs: Any) -> Any:
     x = np.asarray(x)
-    shape, dtype = _moving_rule(meta(x.shape, x.dtype), **attrs)
+    shape, dtype = positions(x.shape, attrs["window"], attrs["axes"]), _moving_rule(meta(x.shape, x.dtype), **attrs)[1]
     move([x], 0, result := np.empty(shape, dtype), **attrs)
     return result
 
