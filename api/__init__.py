@@ -165,9 +165,7 @@ if not _typing.TYPE_CHECKING:
         elif name == "__all__":
             found = _public()
         elif (not name.startswith("_") or name.startswith("__array")) and name in _standard():
-            found = _importlib.import_module("farhand.client.arrays.interop").with_numpys_parameters(
-                _importlib.import_module(__name__), name, getattr(_importlib.import_module("farhand._namespace"), name)
-            )
+            found = getattr(_importlib.import_module("farhand._namespace"), name)
         elif name in ("_numpy", "_xarray"):
             found = _importlib.import_module(f"farhand.{name}")
         elif not name.startswith("_") and name in _numpys():

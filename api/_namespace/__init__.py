@@ -1,5 +1,6 @@
 """The Array API namespace, one module per chapter of the standard. `farhand` exports all of it."""
 
+import farhand
 from farhand._namespace.constants import e, inf, nan, newaxis, pi
 from farhand._namespace.creation import (
     arange,
@@ -150,6 +151,7 @@ from farhand._namespace.reductions import (
 )
 from farhand._namespace.searching import argsort, nonzero, searchsorted, sort
 from farhand._namespace.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from farhand.client.arrays.interop import with_numpys_parameters
 
 __all__ = [
     "__array_api_version__",
@@ -311,3 +313,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+globals().update({name: with_numpys_parameters(farhand, name, globals()[name]) for name in __all__})

@@ -10,6 +10,7 @@ import numpy as np
 from farhand import _namespace as xp
 from farhand import emath
 from farhand._namespace._arguments import as_tensors
+from farhand._numpy.pointwise.outputs import stored
 from farhand.client.arrays.operators import Operators
 from farhand.client.arrays.tensor import Tensor
 
@@ -17,6 +18,15 @@ _SAME = """
     astype broadcast_arrays expand_dims imag matrix_transpose moveaxis nonzero real result_type tile unique_all
     unique_counts unique_inverse unique_values unstack where
 """
+
+
+def _running(plain: Callable[..., Tensor]) -> Callable[..., Any]:
+    def call(x: Any, /, *, axis: Any = None, dtype: Any = None, out: Any = None, include_initial: bool = False) -> Any:
+        if dtype is None and hasattr(out, "dtype"):  # NumPy accumulates in a dtype that holds both.
+            dtype = np.result_type(as_tensors(x)[0].dtype, out.dtype)
+        return stored(plain.__name__, plain(x, axis=axis, dtype=dtype, include_initial=include_initial), out)
+
+    return call
 
 
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
@@ -40,6 +50,8 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "can_cast": _can_cast,
     "common_type": lambda *arrays: np.common_type(*[np.empty(0, x.dtype) for x in arrays]),
     "count_nonzero": lambda a, axis=None, *, keepdims=False: xp.count_nonzero(a, axis=axis, keepdims=keepdims),
+    "cumulative_prod": _running(xp.cumulative_prod),
+    "cumulative_sum": _running(xp.cumulative_sum),
     "diff": lambda a, n=1, axis=-1, prepend=None, append=None: xp.diff(
         a, n=n, axis=axis, prepend=prepend, append=append
     ),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -59,7 +60,8 @@ def with_numpys_parameters(xp: ModuleType, name: str, standard: Any) -> Any:
                 raise
         return call_function(xp, function, arguments, options)
 
-    either.__module__ = xp.__name__  # Where pickle finds it.
+    if getattr(home := sys.modules[standard.__module__], standard.__name__, None) is standard:
+        setattr(home, standard.__name__, either)  # Where pickle looks for it.
     return either
 
 

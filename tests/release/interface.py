@@ -101,6 +101,9 @@ def breaks(released, present):
 
 def _accepts(now, before):
     positional = [each for each in before if "POSITIONAL" in each and "VAR_" not in each]
+    # What had to be given by name still can be, if it may now also be given by position.
+    by_name = {each.replace(" KEYWORD_ONLY", " POSITIONAL_OR_KEYWORD"): each for each in before}
+    now = [*now[: len(positional)], *(by_name.get(each, each) for each in now[len(positional) :])]
     added = [each for each in now if each not in before]
     optional = all(" = " in each or each.endswith(_VARIADIC) for each in added)
     return now[: len(positional)] == positional and set(before) <= set(now) and optional

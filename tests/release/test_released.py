@@ -26,6 +26,9 @@ def test_every_name_parameter_and_flag_is_still_there(release, shared_ctx):
     ("changed", "is_break"),
     [
         (lambda x, /, axis=0, *, keep=False, new=1: None, False),
+        (lambda x, /, axis=0, keep=False: None, False),
+        (lambda x, /, keep=False, axis=0: None, True),
+        (lambda x, /, axis=0, keep=False, *, new: None, True),
         (lambda x, /, axis=0, *, keep=False, new: None, True),
         (lambda x, /, new=1, axis=0, *, keep=False: None, True),
         (lambda x, /, axis=1, *, keep=False: None, True),
