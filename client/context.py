@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
+import math
 import numbers
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from farhand.client.arrays import html
 from farhand.client.connection import membership
+from farhand.client.connection.following import Follower, alive_in
 from farhand.client.connection.link import Link
 from farhand.client.connection.profile import Profile
 from farhand.client.connection.progress import with_bar
@@ -26,11 +29,12 @@ from farhand.client.values import client_place
 from farhand.client.values.client_place import CLIENT, ClientPlace
 from farhand.client.values.signatures import MAX_ATTRIBUTE_BYTES
 from farhand.client.values.value import next_id
+from farhand.cluster.joining.folder import Folder, folder_in
 from farhand.cluster.launch.local import LocalCluster, access_to, follow, unfollow
 from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import CredentialsPath
 from farhand.cluster.specs.description import Description, Source, describe, environment_source
-from farhand.cluster.specs.device import Device
+from farhand.cluster.specs.device import Device, parse_task, task_name
 from farhand.cluster.specs.slurm import is_alone_in_step
 from farhand.cluster.transport.channels import Dialer
 from farhand.protos import ServerDef, encoding
@@ -79,7 +83,8 @@ def connect(
 ) -> Context:
     """Opens a context, which becomes the current one, once every task has answered.
 
-    With `min_tasks` it returns once so many have, and takes the others in as they answer.
+    With `min_tasks` it returns once so many have, and takes the others in as they answer. Given the folder of
+    `farhand worker --join`, it takes the workers that are alive there, and follows them as they come and go.
     `timeout` bounds that wait. A task that goes silent is given up within `failure_timeout`. A worker keeps this
     context's values for `lease` seconds after losing contact. `placement` says what happens when an op needs a tensor
     from another task. New tensors go to `default_device`, or else stay on the client. `token` and `credentials` (a
@@ -91,11 +96,14 @@ def connect(
         raise InvalidArgumentError(f"placement must be one of {', '.join(map(repr, POLICIES))}, not {placement!r}")
     timeout, lease = seconds("timeout", timeout), seconds("lease", lease, positive=True)
     failure_timeout = min(seconds("failure_timeout", failure_timeout, positive=True), 1e6)
-    description = _describe(cluster, with_token=token is None)
+    folder = folder_in(cluster, may_be_missing=min_tasks is not None)
+    description = _describe(cluster if folder is None else {}, with_token=token is None)
     if min_tasks is not None:
-        _check_min_tasks(min_tasks, len(description.tasks))
+        _check_min_tasks(min_tasks, len(description.tasks) if folder is None else math.inf)
     if isinstance(cluster, LocalCluster):
         access = access_to(cluster, token, credentials)
+    elif folder is not None:
+        access = folder.access(token, credentials)
     else:
         access = Access.resolve(token, description.token, credentials, description.credentials)
     dialer, client = Dialer(access, failure_timeout), CLIENT
@@ -110,8 +118,14 @@ def connect(
     inside = ContextState(dialer, min(lease, 1e9), client, client_place.new_owner(), placement, default)
     context = Context(inside, cluster if isinstance(cluster, LocalCluster) else None, timeout)
     try:
-        membership.update(inside, description, timeout if min_tasks is None else None)
-        if min_tasks is not None:
+        if folder is not None:
+            context._follow(folder, functools.partial(folder.access, token, credentials)).await_tasks(
+                min_tasks, timeout
+            )
+        elif min_tasks is None:
+            membership.update(inside, description, timeout)
+        else:
+            membership.update(inside, description, None)
             membership.await_tasks(inside, min(min_tasks, len(inside.dialled)), timeout)
         if default is not None:
             inside.topology.find(default)
@@ -153,6 +167,7 @@ class Context:
 
     def __init__(self, inside: ContextState, followed: LocalCluster | None, timeout: float) -> None:
         self._inside, self._followed, self._timeout = inside, followed, timeout
+        self._follower: Follower | None = None
         self._ops_before = client_place.counters.ops_run
         if followed is not None:
             follow(followed, self._on_change)
@@ -186,10 +201,23 @@ class Context:
         """Adds, removes and replaces tasks to match `cluster`, or changes nothing and raises.
 
         A new task has `timeout` seconds to answer, by default the failure timeout. It returns once pools have
-        moved their blocks off the tasks that leave.
+        moved their blocks off the tasks that leave. A folder of workers is followed from then on, until the next
+        update. A context that follows one and is given no other just catches up with it.
         """
-        limit = self._inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
-        membership.update(self._inside, _describe(cluster), limit)
+        inside, follower, folder = self._inside, self._follower, folder_in(cluster)
+        inside.check_open()
+        limit = inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
+        if follower is not None and (cluster is None or (folder is not None and folder.is_same(follower.folder))):
+            return follower.await_tasks(None, limit)
+        description = _describe(cluster) if folder is None else alive_in(folder, inside.dialer, limit)
+        followed = None if follower is None else follower.folder
+        try:
+            self._unfollow()
+            membership.update(inside, description, limit)
+            followed = folder
+        finally:
+            if followed is not None and not inside.closed:
+                self._follow(followed)
 
     def sync(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for all that was issued, and raises a failed variable update that nobody has seen.
@@ -226,6 +254,9 @@ class Context:
 
     def is_alive(self, task: str | Device) -> bool:
         """Asks the task now."""
+        if self._follower is not None and task_name(*parse_task(task)) not in self._inside.dialled:
+            self._inside.check_open()
+            return task_name(*parse_task(task)) == self._inside.client.task
         link = self._inside.link(task)
         return link is None or self._inside.is_alive(link)
 
@@ -304,6 +335,16 @@ class Context:
     def _repr_html_(self) -> str:
         return html.of_context(self._inside)
 
+    def _follow(self, folder: Folder, access: Callable[[], Access] | None = None) -> Follower:
+        self._follower = follower = Follower(self._inside, folder, access)
+        follower.start()
+        return follower
+
+    def _unfollow(self) -> None:
+        if (follower := self._follower) is not None:
+            follower.stop()
+            self._follower = None
+
     def _settled_answer(self, link: Link, query: str, *arguments: Any) -> Any:
         inside = self._inside
         link.revive()
@@ -358,6 +399,7 @@ class Context:
         if self._followed is not None:
             unfollow(self._followed, self._on_change)
         inside.close("the context has been closed, and its remote values are gone. Open a new one with fh.connect")
+        self._unfollow()
 
     def _on_change(self, event: str, task: str) -> None:
         """Keeps in step with the local cluster, before the method that changed it returns."""

@@ -16,19 +16,19 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from farhand.cluster.security.credentials import MEMBER_NAME
 from farhand.protos.errors import AlreadyExistsError, InvalidArgumentError
 
-_MAX_DAYS = 36500
-_CLOCK_SKEW = timedelta(days=1)  # The file must work at once on a machine whose clock is behind.
+DAYS, _MAX_DAYS = 3650, 36500
+CLOCK_SKEW = timedelta(days=1)  # The file must work at once on a machine whose clock is behind.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="the file to write, which must not exist")
-    parser.add_argument("--days", type=_days, default=3650, metavar="N", help="how long it is valid (default: 3650)")
+    parser.add_argument("--days", type=_days, default=DAYS, metavar="N", help="how long it is valid (default: 3650)")
 
 
 def run(args: argparse.Namespace) -> int:
     now = datetime.now(UTC)
     end = now + timedelta(days=args.days)
-    _write_new(args.file, make_bundle(now - _CLOCK_SKEW, end))
+    _write_new(args.file, make_bundle(now - CLOCK_SKEW, end))
     print(
         f"Wrote {args.file}, valid until {end:%Y-%m-%d}. Give it to every worker and client, as --credentials, "
         "credentials= or FARHAND_CREDENTIALS, and to nobody else."

@@ -20,10 +20,13 @@ class _Formatter(logging.Formatter):
 
 
 def log_to_stderr(task: str, level: str) -> None:
-    """Covers the `farhand` logger and those below it. The root logger is left to plugins and users' code."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(task))
+    """Covers the `farhand` logger and those below it. The root logger is left to plugins and users' code.
+
+    A second call changes the name on the records.
+    """
     logger = logging.getLogger("farhand")
+    handler = next((x for x in logger.handlers if isinstance(x.formatter, _Formatter)), logging.StreamHandler())
+    handler.setFormatter(_Formatter(task))
     logger.addHandler(handler)
     logger.setLevel(level.upper())
     logger.propagate = False

@@ -9,10 +9,8 @@ import time
 from typing import Any
 
 from farhand._cli.options import seconds
-from farhand._cli.survey import Finding, survey
-from farhand.cluster.security.access import Access
-from farhand.cluster.specs.description import describe, find_task, read_token
-from farhand.cluster.specs.device import parse_task
+from farhand._cli.survey import Finding, Roll, survey
+from farhand.cluster.specs.description import read_token
 
 _RATE_SECONDS = 0.25
 _WATCH_SECONDS = 1.0
@@ -34,7 +32,12 @@ _FIELDS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit code is 0 if every task is up or busy, 1 if not, and 2 for bad usage."
-    parser.add_argument("file", nargs="?", metavar="FILE", help="the cluster file (default: the environment's cluster)")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="the cluster file, or the workers' folder (default: from the environment)",
+    )
     parser.add_argument(
         "--task", action="append", metavar="NAME", help="ask only this task, as in /job:worker/task:0; may be repeated"
     )
@@ -49,24 +52,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     token = None if args.token_file is None else read_token(args.token_file)
-    description = describe(args.file, with_token=token is None)
-    access = Access.resolve(token, description.token, args.credentials, description.credentials)
-    tasks = [find_task(description.spec, *parse_task(name)) for name in args.task or description.tasks]
-    findings = survey([Finding(task, description.tasks[task]) for task in dict.fromkeys(tasks)], access, args.timeout)
+    roll = Roll(args.file, token, args.credentials)
+    chosen = dict.fromkeys(map(roll.find, args.task or ()))
+
+    def look(earlier: list[Finding]) -> list[Finding]:
+        known = {finding.task: finding for finding in roll.tasks(earlier)}
+        return survey([known[task] for task in chosen or known if task in known], roll.access, args.timeout)
+
+    findings = look([])
     # A rate takes two readings. Tasks that gave no first one are not waited for again.
     if answered := [finding for finding in findings if finding.status]:
         time.sleep(_RATE_SECONDS)
-        again = {finding.task: finding for finding in survey(answered, access, args.timeout)}
+        again = {finding.task: finding for finding in survey(answered, roll.access, args.timeout)}
         findings = [again.get(finding.task, finding) for finding in findings]
     while True:
         text = json.dumps([_record(finding) for finding in findings]) if args.json else _table(findings)
+        if not findings and not args.json:
+            text = f"No worker has an entry in {roll.folder}. Start one with 'farhand worker --join {roll.folder}'."
         if args.watch and not args.json:
             text = _CLEAR_SCREEN + text if sys.stdout.isatty() else text + "\n"
         print(text, flush=True)
         if not args.watch:
-            return 0 if all(finding.well for finding in findings) else 1
+            return 0 if findings and all(finding.well for finding in findings) else 1
         time.sleep(_WATCH_SECONDS)
-        findings = survey(findings, access, args.timeout)
+        findings = look(findings)
 
 
 def _timeout(text: str) -> float:

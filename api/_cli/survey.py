@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from farhand.cluster.joining.folder import Entry, Folder, folder_in
+from farhand.cluster.joining.probe import State, judge, knock
 from farhand.cluster.security.access import Access
+from farhand.cluster.specs.description import describe, find_task
+from farhand.cluster.specs.device import parse_task, task_name
 from farhand.cluster.transport.channels import Dialer
 from farhand.protos import wire
-from farhand.protos.errors import UnauthenticatedError
+from farhand.protos.errors import Error, InvalidArgumentError, UnauthenticatedError
 from farhand.protos.monitor_pb2 import TaskStatus
 
 _LEAST_WAIT = 2.5  # Longer than a name lookup may take, so that a stuck one does not pass for a busy worker.
@@ -26,25 +31,64 @@ class Finding:
     problem: str | None = None
     status: TaskStatus | None = None
     ops_per_second: float | None = None
+    entry: Entry | None = None  # Its own, if the cluster is a folder.
 
     @property
     def well(self) -> bool:
         return self.state in ("up", "busy")
 
 
+class Roll:
+    """A cluster's tasks, and the secrets to ask them with. A folder's change from one look to the next."""
+
+    def __init__(self, source: str | None, token: str | None, credentials: str | None) -> None:
+        self.folder, self._given = folder_in(source), (token, credentials)
+        self._description = describe(source if self.folder is None else {}, with_token=token is None)
+        self._entries: dict[str, Entry] = {}
+        if self.folder is None:
+            self.access = Access.resolve(token, self._description.token, credentials, self._description.credentials)
+        else:
+            self._read(self.folder)
+
+    def find(self, name: str) -> str:
+        """The full name of a task that it has."""
+        if self.folder is None:
+            return find_task(self._description.spec, *parse_task(name))
+        if (task := task_name(*parse_task(name))) not in self._entries:
+            raise InvalidArgumentError(
+                f"{task} is not in {self.folder}, which has {', '.join(self._entries) or 'none'}."
+            )
+        return task
+
+    def tasks(self, earlier: Iterable[Finding] = ()) -> list[Finding]:
+        """What to `survey` next. While a folder cannot be read, its last entries stand."""
+        if self.folder is not None:
+            with contextlib.suppress(Error):
+                self._read(self.folder)
+        fresh = [Finding(task, address) for task, address in self._description.tasks.items()]
+        fresh += [Finding(task, entry.address, entry=entry) for task, entry in self._entries.items()]
+        known = {finding.task: finding.status for finding in earlier}
+        return [dataclasses.replace(finding, status=known.get(finding.task)) for finding in fresh]
+
+    def _read(self, folder: Folder) -> None:
+        self._entries = {entry.task: entry for entry in folder.entries() if entry.address}
+        self.access = folder.access(*self._given)
+
+
 def survey(earlier: Iterable[Finding], access: Access, timeout: float) -> list[Finding]:
     """A new finding for each earlier one, with the rate of ops between the two."""
     dialer = Dialer(access, 2 * timeout)  # That gives a connection half of `timeout` to open.
     with ThreadPoolExecutor(_MAX_THREADS) as pool:
-        return list(pool.map(lambda last: _ask(last, dialer, max(timeout, _LEAST_WAIT)), earlier))
+        wait = max(timeout, _LEAST_WAIT)
+        return list(pool.map(lambda last: dataclasses.replace(_ask(last, dialer, wait), entry=last.entry), earlier))
 
 
 def _ask(last: Finding, dialer: Dialer, wait: float) -> Finding:
-    task, address = last.task, last.address
+    task, address, entry = last.task, last.address, last.entry
+    if entry is not None and (verdict := knock(entry, dialer.failure_timeout / 4)).state is not State.SILENT:
+        return Finding(task, address, "down", f"{verdict.problem}.")
     try:
-        with dialer.open(address) as channel:
-            call = channel.unary_unary("/farhand.Monitor/Status")
-            status = TaskStatus.FromString(call(b"", timeout=wait, metadata=dialer.access.metadata))
+        status = dialer.status(address, wait)
     except grpc.RpcError as error:
         # A frozen process fails sooner, since it opens no connection. Opening one needs no GIL, and answering does.
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -52,6 +96,8 @@ def _ask(last: Finding, dialer: Dialer, wait: float) -> Finding:
             return Finding(task, address, "busy", problem)
         cause = dialer.explain(error, task, address)
         return Finding(task, address, "refused" if isinstance(cause, UnauthenticatedError) else "down", str(cause))
+    if entry is not None and (verdict := judge(entry, status)).state is State.DEAD:
+        return Finding(task, address, "down", f"{verdict.problem}.")
     if status.task != task:
         problem = f"{task} should be at {address}, but {status.task} is there. Check the cluster file."
         return Finding(task, address, "mismatch", problem)

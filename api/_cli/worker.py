@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import os
@@ -24,6 +25,7 @@ from farhand.cluster.launch.cores import fair_share, is_rationed, limit_threads,
 from farhand.cluster.launch.parent import end_with_parent
 
 if TYPE_CHECKING:
+    from farhand._cli.announcing import Announcer
     from farhand.cluster.specs.description import Description
     from farhand.worker.serving.control import Control
     from farhand.worker.serving.server import Server
@@ -36,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--cluster", metavar="FILE", help="the cluster file: JSON, TOML, a ClusterDef or a ServerDef")
     source.add_argument("--server-def", metavar="FILE", help="a ServerDef, as text or bytes, that names this task")
-    parser.add_argument("--job", help="this task's job")
+    source.add_argument("--join", type=_path, metavar="FOLDER", help="take a name and a port, and announce them there")
+    parser.add_argument("--advertise", metavar="HOST", help="with --join, announce and bind this, not the host's name")
+    parser.add_argument("--job", help="this task's job (with --join, worker by default)")
     parser.add_argument("--task", type=int, metavar="N", help="this task's index in its job")
     parser.add_argument("--bind", metavar="HOST[:PORT]", help="listen here instead of at this task's own address")
     parser.add_argument(
@@ -52,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="on SIGTERM, give pools this long to take its blocks, and contexts to close",
     )
+    parser.set_defaults(refuse=parser.error)
     # LocalCluster's: the process to end with, the pipe on which to report how the start went, the socket on which to
     # take injections, and the peers that it starts out cut off from.
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
@@ -61,6 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.advertise is not None and args.join is None:
+        args.refuse("--advertise goes with --join. A cluster file gives the address itself")
     # Until the server is up there is nothing to put in order.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
@@ -73,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         pin(args.cpus)
     if threads := args.threads or ((args.cpus or is_rationed()) and fair_share(1)):
         limit_threads(threads)
+    if args.join is not None:
+        _join(args)
     gc.disable()  # Importing makes little garbage, and looking for it takes a tenth of the start.
     try:
         server, task, control = _start(args)
@@ -93,30 +102,66 @@ def run(args: argparse.Namespace) -> int:
         _report(args.report_fd, address=server.address)
     while not stop_signal.wait():
         pass
-    _exit(server, args.drain if control is None or control.notice is None else control.notice, stop_signal)
+    _stop(server, args.drain if control is None or control.notice is None else control.notice, stop_signal)
+    _exit()
+
+
+def _join(args: argparse.Namespace) -> NoReturn:
+    gc.disable()
+    from farhand._cli.announcing import Announcer
+
+    token, memory_limit = _token(args) or None, _memory_limit(args)
+    announcer = Announcer(args, token, functools.partial(_server, args, token, memory_limit))
+    stop_signal = StopSignal()  # From here on, there is an entry to take away.
+    announcer.join()
+    gc.freeze()
+    gc.enable()
+    while not stop_signal.wait():
+        pass
+    _stop(announcer, args.drain, stop_signal)
+    announcer.leave()
+    _exit()
 
 
 def _start(args: argparse.Namespace) -> tuple[Server, str, Control | None]:
-    from farhand.cluster.specs.description import read_token
-    from farhand.cluster.specs.sizes import parse_size
-    from farhand.cluster.specs.spec import located
-
-    with located("--memory-limit"):
-        memory_limit = None if args.memory_limit is None else parse_size(args.memory_limit)
-    token = os.environ.get("FARHAND_TOKEN", "").strip() if args.token_file is None else read_token(args.token_file)
+    memory_limit, token = _memory_limit(args), _token(args)
     description = _describe(args, with_token=not token)
     log_to_stderr(str(description.own_task), args.log_level)
 
     from farhand.cluster.transport.partitions import PARTITIONS
-    from farhand.worker.serving.server import Server, take_injections
+    from farhand.worker.serving.server import take_injections
 
     if args.silence:
         PARTITIONS.silence(None, args.silence)
-    server = Server(
+    server = _server(args, token or description.token, memory_limit, description, args.credentials).start()
+    control = None if args.control_fd is None else take_injections(server, args.control_fd)
+    return server, str(description.own_task), control
+
+
+def _token(args: argparse.Namespace) -> str:
+    from farhand.cluster.specs.description import read_token
+
+    return os.environ.get("FARHAND_TOKEN", "").strip() if args.token_file is None else read_token(args.token_file)
+
+
+def _memory_limit(args: argparse.Namespace) -> int | None:
+    from farhand.cluster.specs.sizes import parse_size
+    from farhand.cluster.specs.spec import located
+
+    with located("--memory-limit"):
+        return None if args.memory_limit is None else parse_size(args.memory_limit)
+
+
+def _server(
+    args: argparse.Namespace, token: str | None, memory_limit: int | None, description: Description, secrets: str | None
+) -> Server:
+    from farhand.worker.serving.server import Server
+
+    return Server(
         description,
         bind=args.bind,
-        token=token or description.token,
-        credentials=args.credentials,
+        token=token,
+        credentials=secrets,
         insecure=args.insecure,
         memory_limit=memory_limit,
         spill_dir=args.spill_dir,
@@ -126,9 +171,12 @@ def _start(args: argparse.Namespace) -> tuple[Server, str, Control | None]:
         metrics_port=args.metrics_port,
         data_port=args.data_port,
     )
-    server.start()
-    control = None if args.control_fd is None else take_injections(server, args.control_fd)
-    return server, str(description.own_task), control
+
+
+def _path(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return text
 
 
 def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
@@ -144,8 +192,12 @@ def _describe(args: argparse.Namespace, *, with_token: bool) -> Description:
         description = describe({args.job: {args.task: args.bind}})
     elif path is None and environment_source() is None:
         raise InvalidArgumentError(
-            "no cluster was given. Use --cluster FILE --job JOB --task N, or --server-def FILE, or set TF_CONFIG, "
-            "or start it with Slurm's srun."
+            "no cluster was given. Use --join FOLDER, or --cluster FILE --job JOB --task N, or --server-def FILE, "
+            "or set TF_CONFIG, or start it with Slurm's srun."
+        )
+    elif path is not None and os.path.isdir(path):
+        raise InvalidArgumentError(
+            f"the cluster file {path} is a directory. To announce this worker there, use --join."
         )
     else:
         description = describe(path, with_token=with_token)
@@ -168,13 +220,16 @@ def _report(descriptor: int, **fields: str) -> None:
         print(json.dumps(fields), file=pipe)
 
 
-def _exit(server: Server, drain: float, stop_signal: StopSignal) -> NoReturn:
-    """Ends the process without waiting for a running op, which cannot be interrupted and may take hours."""
+def _stop(server: Server | Announcer, drain: float, stop_signal: StopSignal) -> None:
+    """Returns without waiting for a running op, which cannot be interrupted and may take hours."""
     stopper = threading.Thread(target=lambda: server.stop(drain=drain), name="farhand-stop", daemon=True)
     stopper.start()
     deadline = time.monotonic() + drain + _STOP_GRACE
     while stopper.is_alive() and time.monotonic() < deadline and not stop_signal.wait(0):  # A second signal ends it.
         stopper.join(0.05)
+
+
+def _exit() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, AttributeError):
             stream.flush()

@@ -18,7 +18,7 @@ from farhand.protos import errors
 _log = logging.getLogger("farhand.client")
 
 
-class _NotReachedInTimeError(errors.UnavailableError, errors.DeadlineExceededError):
+class NotReachedInTimeError(errors.UnavailableError, errors.DeadlineExceededError):
     """Either name is a fair one to catch it by."""
 
 
@@ -98,7 +98,7 @@ def _await(
         if time.monotonic() >= deadline and lacking() > 0:
             problems = "; ".join(filter(None, [tally, *(str(link.problem) for link in late)]))
             cure = "Check that it runs and listens there" if late else "Start more workers, or lower min_tasks"
-            raise _NotReachedInTimeError(f"{problems}. {cure}", task=late[0].task if late else None)
+            raise NotReachedInTimeError(f"{problems}. {cure}", task=late[0].task if late else None)
         names = ", ".join(f"{link.task} ({link.address})" for link in late) or "more workers"
         _log.warning("waiting for %s%s", names, tally and f": {tally}")
         notice += 10

@@ -58,6 +58,9 @@ class PoolState(Protocol):
     def farewell(self, sessions: Sequence[Session]) -> Future:
         """Done once it has moved its blocks off these, which are departing, or has found that it cannot."""
 
+    def needs(self, session: Session) -> bool:
+        """Whether it uses that one, or may yet turn to it for blocks."""
+
     def cancel(self, stamp: int) -> None: ...
     def amend(self, seen: errors.Failure | None, containers: Sequence[str]) -> None: ...
     def notice(self, session: Session, notice: Sequence[Any]) -> None: ...
@@ -81,6 +84,7 @@ class ContextState:
         self.dialled: dict[str, Link] = {}  # Every task of the cluster.
         self.links: dict[str, Link] = {}  # Those that have ever answered.
         self.departing: Sequence[Link] = ()  # Those that have left the cluster, and are handing over what they hold.
+        self.is_open_ended = False  # Whether tasks of any name may yet come by themselves.
         self.changes = Signal()
         self.topology, self.peers = Topology(client, [], {}), PeerList()
         self.pools: dict[object, PoolState] = {}  # By their arguments. It is replaced whole.

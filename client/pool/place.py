@@ -229,6 +229,12 @@ class PoolPlace(Place):
     def farewell(self, sessions: Sequence[Session]) -> Future:
         return self.driver.farewell([session.serial for session in sessions])
 
+    def needs(self, session: Session) -> bool:
+        machine, serial = self.driver.tasks.machine, session.serial
+        self.driver.look()
+        has_let_go = serial in machine.roster.released and serial not in machine.members and machine.is_open
+        return serial in machine.roster.tasks and not has_let_go
+
     def cancel(self, stamp: int) -> None:
         self.driver.tasks.cancelled_before = max(self.driver.tasks.cancelled_before, stamp)
 

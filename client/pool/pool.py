@@ -15,7 +15,8 @@ from farhand.client.pool.place import PoolPlace
 from farhand.client.threads.uninterrupted import uninterrupted
 from farhand.client.threads.waiting import deadline_in, wait_for
 from farhand.client.values.place import pools
-from farhand.cluster.specs.device import POOL, Device, parse_task, subclassed
+from farhand.cluster.specs.device import POOL, Device, matches, parse_task, subclassed
+from farhand.cluster.specs.spec import CLIENT_JOB
 from farhand.ops.devices import CPU
 from farhand.ops.layouts import Options
 from farhand.protos import wire
@@ -110,7 +111,11 @@ def pool_of(context: ContextState, pattern: str | Device, blocks: Any, split: An
 
 
 def _check_tasks(context: ContextState, pattern: Device) -> None:
-    if not (found := tasks.matching(context, pattern)):
+    found, awaited = tasks.matching(context, pattern), context.dialled.keys() - context.links.keys()
+    is_early = any(matches(pattern, Device(f"{task}/device:{CPU}")) for task in awaited)
+    if context.is_open_ended:
+        is_early = pattern.job != CLIENT_JOB and pattern.type in (None, "CPU")
+    if not (found or is_early):
         known = ", ".join(x.task for x in context.topology.places if isinstance(x, TaskPlace) and x.kind == CPU)
         raise InvalidArgumentError(
             f"the pool's pattern {str(pattern)!r} matches the CPU of no task. The cluster has {known or 'no tasks'}"

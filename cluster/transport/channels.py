@@ -17,6 +17,7 @@ from farhand.cluster.transport.names import look_up
 from farhand.cluster.transport.partitions import PARTITIONS
 from farhand.protos import wire
 from farhand.protos.errors import Error, UnauthenticatedError, UnavailableError, bug
+from farhand.protos.monitor_pb2 import TaskStatus
 from farhand.protos.worker_pb2 import Identity
 
 SERVICE = "farhand.Worker"
@@ -139,6 +140,12 @@ class Dialer:
         with self.open(address) as channel:
             call = channel.unary_unary(f"/{SERVICE}/Hello")
             return Identity.FromString(call(b"", timeout=timeout, metadata=self.access.metadata))
+
+    def status(self, address: str, timeout: float) -> TaskStatus:
+        """Asks whoever serves `address` how it is."""
+        with self.open(address) as channel:
+            call = channel.unary_unary("/farhand.Monitor/Status")
+            return TaskStatus.FromString(call(b"", timeout=timeout, metadata=self.access.metadata))
 
     def is_served(self, address: str) -> bool:
         """Whether anything answers at `address` just now, if only with a refusal."""

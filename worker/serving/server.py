@@ -286,6 +286,12 @@ class Server:
         return _Serving(server, service, health, exporter)
 
 
+def incarnation_of(server: Server) -> str:
+    """For a server that has started."""
+    assert server._serving is not None
+    return server._serving.service.identity.incarnation
+
+
 def take_injections(server: Server, descriptor: int) -> Control:
     """Has a server that has started obey the control socket that its process was given."""
     assert server._serving is not None
