@@ -12,11 +12,12 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
+.PHONY: help demo test test-ssh test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
 
 help:
 	@echo "make demo          run NumPy code on a pool that loses a worker, and check the bits (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
+	@echo "make test-ssh      test farhand up --ssh against real sshds in network namespaces (needs root and OpenSSH)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make test-newest   run a quick subset of the tests on Python $(NEWEST), from the PATH or else through micromamba"
 	@echo "make soak          check random programs against NumPy under two thousand faults, and more (about three hours)"
@@ -33,6 +34,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test bytecode
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-ssh: $(VENV)/.has-test bytecode
+	$(BIN)/pytest -n 2 tests/over_ssh $(ARGS)
 
 # An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
 test-torch:

@@ -1,4 +1,4 @@
-"""Separate hosts on one Linux machine: network namespaces, with a link of its own between each two.
+"""Separate hosts on one Linux machine: network namespaces, on a bridge or with a link of its own between each two.
 
 No link or route leads out of them, and the machine's own network is never touched.
 """
@@ -50,6 +50,30 @@ class Host:
 @contextlib.contextmanager
 def hosts(count):
     """That many hosts. It skips the test where this process may not make them. End their processes inside the block."""
+    with _unconnected(count) as made:
+        for a, b in itertools.combinations(made, 2):
+            a.ip("link", "add", b.interface, "type", "veth", "peer", "name", a.interface, "netns", b.namespace)
+        for near, far in itertools.permutations(made, 2):
+            near.ip("address", "add", near.address, "peer", far.address, "dev", far.interface)
+            near.ip("link", "set", far.interface, "up")
+        yield made
+
+
+@contextlib.contextmanager
+def bridged_hosts(count):
+    """As `hosts`, but each has one link, `eth0`. The last of the list is one more, the switch that has the bridge."""
+    with _unconnected(count + 1) as (*made, switch):
+        switch.ip("link", "add", "bridge0", "up", "type", "bridge")
+        for host in made:
+            switch.ip("link", "add", host.interface, "type", "veth", "peer", "name", "eth0", "netns", host.namespace)
+            switch.ip("link", "set", host.interface, "master", "bridge0", "up")
+            host.ip("address", "add", f"{host.address}/24", "dev", "eth0")
+            host.ip("link", "set", "eth0", "up")
+        yield [*made, switch]
+
+
+@contextlib.contextmanager
+def _unconnected(count):
     if shutil.which("ip") is None:
         if os.geteuid() != 0:
             pytest.skip("making network namespaces needs root")
@@ -65,11 +89,6 @@ def hosts(count):
                 host.ip("link", "set", "lo", "up")
         except PermissionError as error:
             pytest.skip(f"making network namespaces needs CAP_SYS_ADMIN and CAP_NET_ADMIN: {error}")
-        for a, b in itertools.combinations(made, 2):
-            a.ip("link", "add", b.interface, "type", "veth", "peer", "name", a.interface, "netns", b.namespace)
-        for near, far in itertools.permutations(made, 2):
-            near.ip("address", "add", near.address, "peer", far.address, "dev", far.interface)
-            near.ip("link", "set", far.interface, "up")
         yield made
 
 

@@ -19,7 +19,7 @@ _COMMANDS = {
     "demo": "Run NumPy code on a local pool that loses a worker, and check that no bit changes.",
     "keygen": "Make a cluster's TLS credentials.",
     "status": "Show the state of each task of a cluster.",
-    "up": "Run a local cluster in the foreground and write its cluster file.",
+    "up": "Run a cluster, here or over ssh, in the foreground and write its cluster file.",
     "worker": "Serve one task of a cluster.",
 }
 
@@ -54,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
+    if words[:1] == ["_agent"]:  # What `farhand up --ssh` runs on each host.
+        from farhand.cluster.launch.ssh import agent
+
+        return agent.main(words[1:])
     parser = _Parser(prog="farhand", description="Compute on NumPy arrays that live in other processes and machines.")
     parser.epilog = _EPILOG
     parser.add_argument("--version", action="store_true", help="show the version and exit")

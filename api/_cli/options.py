@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Callable
 
 from farhand._cli.logs import LEVELS
 from farhand.cluster.launch.cores import parse_cpus
 
 
-def add_worker_options(parser: argparse.ArgumentParser) -> None:
+def add_worker_options(parser: argparse.ArgumentParser, *, cpus: Callable[[str], object] | None = None) -> None:
+    """`cpus` reads that option, where it may be meant for another machine."""
     parser.add_argument("--threads", type=_positive, metavar="N", help="tiles run at once, and threads in BLAS")
-    parser.add_argument("--cpus", type=_cpus, metavar="LIST", help="run only on these CPUs, as in 0-3,8")
+    parser.add_argument("--cpus", type=cpus or cpu_list, metavar="LIST", help="run only on these CPUs, as in 0-3,8")
     parser.add_argument("--memory-limit", metavar="SIZE", help="the most that a worker's tensors may hold, as in 2GiB")
     parser.add_argument("--spill-dir", metavar="FOLDER", help="keep what passes the memory limit on disk here")
     parser.add_argument(
@@ -56,7 +58,7 @@ def port_number(text: str) -> int:
     return int(text)
 
 
-def _cpus(text: str) -> list[int]:
+def cpu_list(text: str) -> list[int]:
     try:
         return parse_cpus(text)
     except ValueError as error:

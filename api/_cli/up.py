@@ -1,28 +1,29 @@
-"""`farhand up`: runs a local cluster in the foreground, for other programs to connect to."""
+"""`farhand up`: runs a cluster in the foreground, for other programs to connect to."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import json
-import os
 import re
 import signal
 import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from farhand._cli.options import add_worker_options
+from farhand._cli.cluster_file import check_destination, published
+from farhand._cli.options import add_worker_options, cpu_list, port_number, seconds
 from farhand._cli.signals import StopSignal, outlive_warnings
 from farhand.cluster.launch.local import LocalCluster, ended_tasks
-from farhand.cluster.specs.spec import ClusterSpec
 from farhand.protos.errors import InvalidArgumentError
+
+_SSH_ONLY = ("remote_python", "ssh_command", "port", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The options apply to each worker. The first takes --metrics-port, and the others the next ports."
-    parser.add_argument("jobs", nargs="+", type=_job, metavar="JOB=COUNT", help="the tasks, as in ps=1 worker=2")
+    parser.set_defaults(refuse=parser.error)
+    parser.add_argument(
+        "jobs", nargs="*", type=_job, metavar="JOB=COUNT", help="the tasks, as in ps=1 worker=2 (over ssh: one a slot)"
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -30,23 +31,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the cluster file to write, with its token in FILE.token",
     )
-    add_worker_options(parser)
+    add_worker_options(parser, cpus=str)
+    remote = parser.add_argument_group("on other hosts, over TLS")
+    hosts = remote.add_mutually_exclusive_group()
+    hosts.add_argument(
+        "--ssh", action="append", metavar="HOST,HOST", help="start workers on these hosts; HOST:N has N slots"
+    )
+    hosts.add_argument("--hostfile", metavar="FILE", help="the same, with a host a line, as in 'node1 slots=2'")
+    remote.add_argument("--remote-python", metavar="PATH", help="the hosts' Python, environment or farhand command")
+    remote.add_argument("--ssh-command", metavar="COMMAND", help="what to run in place of ssh, as in 'ssh -i key'")
+    remote.add_argument(
+        "--port", type=port_number, help="the first port on each host, where a worker takes two (default: any)"
+    )
+    remote.add_argument(
+        "--timeout", type=seconds, metavar="SECONDS", help="how long workers outlast a silent network (default: 30)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     jobs = dict(args.jobs)
     if len(jobs) < len(args.jobs):
         raise InvalidArgumentError("a job is given twice. Give each one count, as in ps=1 worker=2.")
-    out: Path = args.out
-    _check_destination(out)
-    token_file = out.with_name(f"{out.name}.token")
+    check_destination(args.out)
     outlive_warnings()
+    if args.ssh is not None or args.hostfile is not None:
+        from farhand._cli import up_ssh
+
+        return up_ssh.run(args, jobs)
+    if not jobs:
+        args.refuse("give the tasks, as in worker=2, or hosts with --ssh or --hostfile")
+    if stray := [name for name in _SSH_ONLY if getattr(args, name) is not None]:
+        args.refuse(f"--{stray[0].replace('_', '-')} needs --ssh or --hostfile")
+    try:
+        cpus = None if args.cpus is None else cpu_list(args.cpus)
+    except argparse.ArgumentTypeError as error:
+        args.refuse(f"argument --cpus: {error}")
+    return _run_here(args, jobs, cpus)
+
+
+def _run_here(args: argparse.Namespace, jobs: dict[str, int], cpus: list[int] | None) -> int:
+    out: Path = args.out
     with (
         contextlib.closing(StopSignal()) as stop_signal,
         LocalCluster(
             jobs,
             threads=args.threads,
-            cpus=args.cpus,
+            cpus=cpus,
             data_dirs=args.data_dir,
             memory_limit=args.memory_limit,
             spill_dir=args.spill_dir,
@@ -56,8 +86,7 @@ def run(args: argparse.Namespace) -> int:
             metrics_port=args.metrics_port,
             log_level=args.log_level,
         ) as cluster,
-        _published(token_file, cluster.token + "\n"),
-        _published(out, _cluster_file(cluster.spec, token_file.name, toml=out.suffix.lower() == ".toml")),
+        published(out, cluster.spec, cluster.token),
     ):
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal should change nothing.
             signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -77,44 +106,6 @@ def run(args: argparse.Namespace) -> int:
 def _job(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"([^=]+)=([1-9][0-9]*)", text.strip())
     if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a job and its number of tasks, such as worker=2")
+        hint = "" if "=" in text else ". Hosts go between commas, as in --ssh a,b"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a job and its number of tasks, such as worker=2{hint}")
     return match[1], int(match[2])
-
-
-def _check_destination(out: Path) -> None:
-    if not out.parent.is_dir():
-        raise InvalidArgumentError(f"cannot write {out}: the folder {out.parent} does not exist. Create it first.")
-    if not os.access(out.parent, os.W_OK):
-        raise InvalidArgumentError(f"cannot write {out}: the folder {out.parent} is not writable. Choose another.")
-    if out.exists() and not out.is_file():
-        raise InvalidArgumentError(f"cannot write {out}: it is not a plain file. Give --out a file's name.")
-
-
-def _cluster_file(spec: ClusterSpec, token_file: str, *, toml: bool) -> str:
-    jobs = {job: list(tasks.values()) for job, tasks in spec.to_dict().items()}
-    if not toml:
-        return json.dumps({"cluster": jobs, "token_file": token_file}, indent=2) + "\n"
-    # JSON's strings and lists are TOML's too.
-    lines = [f"token_file = {json.dumps(token_file, ensure_ascii=False)}", "", "[cluster]"]
-    return "\n".join([*lines, *(f"{job} = {json.dumps(addresses)}" for job, addresses in jobs.items()), ""])
-
-
-@contextlib.contextmanager
-def _published(path: Path, text: str) -> Iterator[None]:
-    """Keeps `text` at `path` during the block. The file appears whole, and only its owner can ever read it."""
-    data = text.encode()
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
-    try:
-        yield
-    finally:
-        # A later cluster may have taken the name.
-        with contextlib.suppress(OSError):
-            if path.read_bytes() == data:
-                path.unlink()

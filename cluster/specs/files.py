@@ -44,9 +44,13 @@ def read_bytes(path: str | os.PathLike[str], kind: str) -> bytes:
     return data
 
 
+def read_text(path: str | os.PathLike[str], kind: str) -> str:
+    return _decode(read_bytes(path, kind))
+
+
 def read_token(path: str | os.PathLike[str]) -> str:
     """The token in a file, without the white space around it."""
-    token = _decode(read_bytes(path, "token file")).strip()
+    token = read_text(path, "token file").strip()
     # gRPC carries nothing else in a header.
     if not (token and token.isascii() and token.isprintable()):
         raise InvalidArgumentError(f"the token file {os.fspath(path)} must hold one line of printable ASCII.")
@@ -81,7 +85,8 @@ def parse_cluster_file(data: bytes, name: str) -> dict[str, Any] | ClusterDef | 
     if all(map(_HOST_LINE.fullmatch, lines)):
         raise InvalidArgumentError(
             "this looks like an MPI hostfile or a list of hosts, which names no jobs. "
-            'Give each task a job and a port, as in {"worker": ["node1:7000", "node1:7001"]}.'
+            'Give each task a job and a port, as in {"worker": ["node1:7000", "node1:7001"]}, '
+            "or start a cluster from it with 'farhand up --hostfile FILE --out cluster.json'."
         )
     if words[0] == "`":
         raise InvalidArgumentError("this starts with Markdown's code fence. Remove the lines of backticks.")

@@ -63,5 +63,5 @@ def test_the_readmes_commands_are_ones_that_other_tests_run():
             done = subprocess.run(["make", "--dry-run", *command[1:]], cwd=ROOT, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr
             assert {"demo": "farhand demo", "test": "pytest"}[command[1]] in done.stdout
-        else:
+        elif command[:3] != ["farhand", "up", "--ssh"]:  # tests/over_ssh runs that one.
             assert command == ["pip", "install", "."], f"nothing checks the README's command {shlex.join(command)}"

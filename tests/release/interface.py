@@ -58,7 +58,9 @@ def _flags(command):
     importlib.import_module(f"farhand._cli.{command}").add_arguments(parser)
     for action in parser._actions:
         for flag in action.option_strings or [action.dest]:
-            yield f"farhand {command} {flag}", [f"takes {action.nargs}", f"required {action.required}"]
+            # What takes any number of words accepts every command line that one or more did.
+            takes, required = ("+", True) if action.nargs == "*" else (action.nargs, action.required)
+            yield f"farhand {command} {flag}", [f"takes {takes}", f"required {required}"]
 
 
 def _handed(context):

@@ -1,0 +1,1 @@
+"""Workers on other hosts, started and kept running through the user's own ssh."""
