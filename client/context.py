@@ -412,8 +412,8 @@ class Context:
                 inside.is_alive(link)
             elif event == "kill" and inside.pools and (link := inside.links.get(task)) is not None:
                 link.changes.wait(lambda: not link.session.up, time.monotonic() + 1)  # So that no pool seems protected.
-            elif event == "preempt" and (link := inside.links.get(task)) is not None:
-                inside.changes.wait(lambda: link.session.is_draining or not link.session.up, time.monotonic() + 1)
+            elif event == "preempt" and (told := inside.links.get(task)) is not None:
+                inside.changes.wait(lambda: told.session.is_draining or not told.session.up, time.monotonic() + 1)
             elif event == "inject":
                 inside.catch_up(task)
         except (FailedPreconditionError, TaskLostError):

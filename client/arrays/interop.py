@@ -60,8 +60,9 @@ def with_numpys_parameters(xp: ModuleType, name: str, standard: Any) -> Any:
                 raise
         return call_function(xp, function, arguments, options)
 
-    if getattr(home := sys.modules[standard.__module__], standard.__name__, None) is standard:
-        setattr(home, standard.__name__, either)  # Where pickle looks for it.
+    home = sys.modules[standard.__module__]
+    if vars(home).get(either.__name__) is standard:
+        setattr(home, either.__name__, either)  # Where pickle looks for it.
     return either
 
 

@@ -161,10 +161,15 @@ def _picked(team: Team, x: Any, indices: Indices, axis: int) -> tuple[Any, int]:
     return Part(shape + rest, x.dtype, axis, cuts, pieces), len(shape)
 
 
+def _at(array: NDArray[Any], axis: int, rows: NDArray[Any]) -> NDArray[Any]:
+    key: Any = (*[slice(None)] * axis, rows)
+    return np.asarray(array[key])
+
+
 def _taken(array: NDArray[Any], axis: int, rows: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
     if array.flags.c_contiguous and out.flags.c_contiguous:  # Otherwise `take` would copy all of them first.
         return array.take(rows, axis, out, "clip")
-    out[...] = array[(*[slice(None)] * axis, rows)]
+    out[...] = _at(array, axis, rows)
     return out
 
 
@@ -193,11 +198,11 @@ def _repeated(job: Job, x: Any, rows: NDArray[Any], axis: int) -> Part:
     """Each task gets one copy of each row that it needs."""
     team, cuts, table = job.team, job.team.default_cuts(len(rows)), x
     if type(x) is Part:
-        wanted, before = [np.unique(rows[start:stop]) for start, stop in team.spans(cuts)], (slice(None),) * axis
+        wanted = [np.unique(rows[start:stop]) for start, stop in team.spans(cuts)]
         if x.axis == axis:
-            letters = [[array[(*before, own)] for array, _, own in _held(x, theirs)] for theirs in wanted]
+            letters = [[_at(array, axis, own) for array, _, own in _held(x, theirs)] for theirs in wanted]
         else:
-            letters = [[array[(*before, theirs)] for array in x.arrays] for theirs in wanted]
+            letters = [[_at(array, axis, theirs) for array in x.arrays] for theirs in wanted]
         strips = [strip for arrays in team.all_to_all(letters) for strip in arrays]
         table, rows = (
             team.empty(resized(x.shape, axis, len(wanted[team.rank])), x.dtype),
