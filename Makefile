@@ -12,12 +12,13 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test test-ssh test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
+.PHONY: help demo test test-ssh test-browser test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
 
 help:
 	@echo "make demo          run NumPy code on a pool that loses a worker, and check the bits (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
 	@echo "make test-ssh      test farhand up --ssh against real sshds in network namespaces (needs root and OpenSSH)"
+	@echo "make test-browser  test the dashboard in headless Chromium (needs chromium and chromedriver on the PATH)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
 	@echo "make test-newest   run a quick subset of the tests on Python $(NEWEST), from the PATH or else through micromamba"
 	@echo "make soak          check random programs against NumPy under two thousand faults, and more (about three hours)"
@@ -37,6 +38,9 @@ test: $(VENV)/.has-test bytecode
 
 test-ssh: $(VENV)/.has-test bytecode
 	$(BIN)/pytest -n 2 tests/over_ssh $(ARGS)
+
+test-browser: $(VENV)/.has-browser bytecode
+	$(BIN)/pytest tests/browser $(ARGS)
 
 # An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
 test-torch:
@@ -77,7 +81,7 @@ soak: $(VENV)/.has-test bytecode
 bench: $(VENV)/.has-bench bytecode
 	@status=0; \
 	$(BIN)/python benchmarks/compare.py --out build/bench.json $(ARGS) || status=1; \
-	for script in scaling pools network costs recovery row_writes flat_memory out_of_core climatology $(if $(shell command -v valgrind),counting_cost); do \
+	for script in scaling pools network costs recovery row_writes flat_memory out_of_core dashboard climatology $(if $(shell command -v valgrind),counting_cost); do \
 		echo; echo "benchmarks/$$script.py"; $(BIN)/python benchmarks/$$script.py || status=1; \
 	done; \
 	echo; echo "Not run, since it needs several gigabytes: benchmarks/checkpoint_memory.py"; \

@@ -9,6 +9,7 @@ import logging
 import math
 import numbers
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from farhand.client.connection.session import LOST, Session
 from farhand.client.connection.state import DONE, UPDATED, ContextState
 from farhand.client.dispatch import reading, scope
 from farhand.client.dispatch.placement import POLICIES
+from farhand.client.threads.uninterrupted import uninterrupted
 from farhand.client.threads.waiting import Future, deadline_in, seconds, wait_for, wait_on
 from farhand.client.values import client_place
 from farhand.client.values.client_place import CLIENT, ClientPlace
@@ -49,6 +51,8 @@ from farhand.protos.errors import (
 from farhand.protos.instructions import Resume
 
 if TYPE_CHECKING:
+    from farhand._dashboard import Dashboard
+    from farhand.client.pool.census import TensorInfo
     from farhand.client.pool.pool import Pool
 
 _log = logging.getLogger("farhand.client")
@@ -169,6 +173,8 @@ class Context:
         self._inside, self._followed, self._timeout = inside, followed, timeout
         self._follower: Follower | None = None
         self._ops_before = client_place.counters.ops_run
+        self._dashboard: Dashboard | None = None
+        self._showing = threading.Lock()  # Guards that.
         if followed is not None:
             follow(followed, self._on_change)
 
@@ -305,6 +311,35 @@ class Context:
         """
         return Profile(self._inside, path)
 
+    def tensors(self) -> list[TensorInfo]:
+        """The tensors and variables on this context's tasks and pools, largest first. It waits for no queued work.
+
+        Each record has `shape`, `dtype`, `nbytes`, `device`, `op`, `line`, `axis`, `blocks`, `is_view` and `is_lost`.
+        """
+        from farhand.client.pool.census import tensors_of
+
+        self._inside.check_open()
+        return tensors_of(self._inside)
+
+    def dashboard(self, *, port: int = 0) -> str:
+        """Serves a live, read-only page about this context until it closes, and returns the URL, which holds a secret.
+
+        It listens on loopback, by default on any free port. Asking again gives the same URL.
+        """
+        from farhand._dashboard import of_context
+
+        urls = []
+
+        def serve() -> None:
+            with self._showing:
+                self._inside.check_open()
+                dashboard = self._dashboard or of_context(self._inside)
+                urls.append(dashboard.serve(port))
+                self._dashboard = dashboard
+
+        uninterrupted(serve)
+        return urls[0]
+
     def as_current(self) -> contextlib.AbstractContextManager[None]:
         """A `with` block in which this context is the current one, for this thread or asyncio task alone."""
         self._inside.check_open()
@@ -398,8 +433,14 @@ class Context:
         _unclosed.pop(inside, None)
         if self._followed is not None:
             unfollow(self._followed, self._on_change)
-        inside.close("the context has been closed, and its remote values are gone. Open a new one with fh.connect")
-        self._unfollow()
+        try:
+            inside.close("the context has been closed, and its remote values are gone. Open a new one with fh.connect")
+            self._unfollow()
+        finally:
+            with self._showing:
+                dashboard, self._dashboard = self._dashboard, None
+            if dashboard is not None:
+                uninterrupted(dashboard.close)
 
     def _on_change(self, event: str, task: str) -> None:
         """Keeps in step with the local cluster, before the method that changed it returns."""

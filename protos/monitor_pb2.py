@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x61rhand/protos/monitor.proto\x12\x07\x66\x61rhand\"\x0f\n\rStatusRequest\"\x90\x02\n\nTaskStatus\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04task\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\x14\n\x0clive_tensors\x18\x08 \x01(\x04\x12\x12\n\nlive_bytes\x18\t \x01(\x04\x12\x0f\n\x07ops_run\x18\n \x01(\x04\x12\x10\n\x08\x63ontexts\x18\x0b \x01(\x04\x12\x16\n\x0equeued_batches\x18\x0c \x01(\x04\x12\x17\n\x0fmetrics_address\x18\r \x01(\t2@\n\x07Monitor\x12\x35\n\x06Status\x12\x16.farhand.StatusRequest\x1a\x13.farhand.TaskStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x61rhand/protos/monitor.proto\x12\x07\x66\x61rhand\"\x0f\n\rStatusRequest\"\x86\x03\n\nTaskStatus\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04task\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\x14\n\x0clive_tensors\x18\x08 \x01(\x04\x12\x12\n\nlive_bytes\x18\t \x01(\x04\x12\x0f\n\x07ops_run\x18\n \x01(\x04\x12\x10\n\x08\x63ontexts\x18\x0b \x01(\x04\x12\x16\n\x0equeued_batches\x18\x0c \x01(\x04\x12\x17\n\x0fmetrics_address\x18\r \x01(\t\x12\x13\n\x0b\x63pu_seconds\x18\x0e \x01(\x01\x12\x14\n\x0cmemory_limit\x18\x0f \x01(\x04\x12\x15\n\rspilled_bytes\x18\x10 \x01(\x04\x12\x19\n\x11second_copy_bytes\x18\x11 \x01(\x04\x12\x17\n\x0fpool_recoveries\x18\x12 \x01(\x04\"1\n\rLayoutRequest\x12\x0f\n\x07session\x18\x01 \x01(\x0c\x12\x0f\n\x07handles\x18\x02 \x03(\x04\".\n\nLayoutList\x12 \n\x07layouts\x18\x01 \x03(\x0b\x32\x0f.farhand.Layout\"S\n\x06Layout\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04\x61xis\x18\x04 \x01(\r\x12\x0c\n\x04\x63uts\x18\x05 \x03(\x04\x32x\n\x07Monitor\x12\x35\n\x06Status\x12\x16.farhand.StatusRequest\x1a\x13.farhand.TaskStatus\x12\x36\n\x07Layouts\x12\x16.farhand.LayoutRequest\x1a\x13.farhand.LayoutListb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=41
   _globals['_STATUSREQUEST']._serialized_end=56
   _globals['_TASKSTATUS']._serialized_start=59
-  _globals['_TASKSTATUS']._serialized_end=331
-  _globals['_MONITOR']._serialized_start=333
-  _globals['_MONITOR']._serialized_end=397
+  _globals['_TASKSTATUS']._serialized_end=449
+  _globals['_LAYOUTREQUEST']._serialized_start=451
+  _globals['_LAYOUTREQUEST']._serialized_end=500
+  _globals['_LAYOUTLIST']._serialized_start=502
+  _globals['_LAYOUTLIST']._serialized_end=548
+  _globals['_LAYOUT']._serialized_start=550
+  _globals['_LAYOUT']._serialized_end=633
+  _globals['_MONITOR']._serialized_start=635
+  _globals['_MONITOR']._serialized_end=755
 # @@protoc_insertion_point(module_scope)

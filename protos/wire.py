@@ -59,6 +59,7 @@ BATCH_ENTRIES = 4096  # A busy program lets its sender run only once in 5 ms, so
 BATCH_BYTES = 1 * MIB
 WINDOW_BATCHES = 16  # Sent, but not yet run.
 WINDOW_CHUNKS = 16  # Sent, but not yet in their array.
+MAX_LAYOUTS = 4096  # The handles in one question about layouts.
 PULSE_SECONDS = 0.1  # Between two reports of a session's activity.
 
 _M = TypeVar("_M", bound=Message)

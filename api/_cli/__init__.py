@@ -16,6 +16,7 @@ from typing import NoReturn
 from farhand.cluster.launch.system import require_unix
 
 _COMMANDS = {
+    "dashboard": "Serve a live page about a cluster's tasks.",
     "demo": "Run NumPy code on a local pool that loses a worker, and check that no bit changes.",
     "keygen": "Make a cluster's TLS credentials.",
     "status": "Show the state of each task of a cluster.",

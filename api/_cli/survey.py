@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 
@@ -31,6 +32,7 @@ class Finding:
     problem: str | None = None
     status: TaskStatus | None = None
     ops_per_second: float | None = None
+    cores: float | None = None  # How many it kept busy.
     entry: Entry | None = None  # Its own, if the cluster is a folder.
 
     @property
@@ -84,11 +86,23 @@ def survey(earlier: Iterable[Finding], access: Access, timeout: float) -> list[F
 
 
 def _ask(last: Finding, dialer: Dialer, wait: float) -> Finding:
+    if (finding := absence(last, dialer)) is not None:
+        return finding
+    with dialer.open(last.address) as channel:
+        return ask(channel, last, dialer, wait)
+
+
+def absence(last: Finding, dialer: Dialer) -> Finding | None:
+    """If a folder's entry leads nowhere."""
+    if last.entry is None or (verdict := knock(last.entry, dialer.failure_timeout / 4)).state is State.SILENT:
+        return None
+    return Finding(last.task, last.address, "down", f"{verdict.problem}.")
+
+
+def ask(channel: Any, last: Finding, dialer: Dialer, wait: float) -> Finding:
     task, address, entry = last.task, last.address, last.entry
-    if entry is not None and (verdict := knock(entry, dialer.failure_timeout / 4)).state is not State.SILENT:
-        return Finding(task, address, "down", f"{verdict.problem}.")
     try:
-        status = dialer.status(address, wait)
+        status = dialer.status_over(channel, wait)
     except grpc.RpcError as error:
         # A frozen process fails sooner, since it opens no connection. Opening one needs no GIL, and answering does.
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -107,10 +121,11 @@ def _ask(last: Finding, dialer: Dialer, wait: float) -> Finding:
             "Install the same version of farhand on both."
         )
         return Finding(task, address, "mismatch", problem, status)
-    return Finding(task, address, "draining" if status.draining else "up", None, status, _rate(last.status, status))
+    rates = [_rate(last.status, status, name) for name in ("ops_run", "cpu_seconds")]
+    return Finding(task, address, "draining" if status.draining else "up", None, status, *rates)
 
 
-def _rate(before: TaskStatus | None, now: TaskStatus) -> float | None:
+def _rate(before: TaskStatus | None, now: TaskStatus, name: str) -> float | None:
     if before is None or before.incarnation != now.incarnation or now.uptime_seconds <= before.uptime_seconds:
         return None
-    return (now.ops_run - before.ops_run) / (now.uptime_seconds - before.uptime_seconds)
+    return float(getattr(now, name) - getattr(before, name)) / (now.uptime_seconds - before.uptime_seconds)

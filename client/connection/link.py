@@ -290,6 +290,7 @@ class Link:
             self.context.stir_pools()
         if report.HasField("activity"):
             session.activity = report.activity
+            self.context.journal.note_time(report.activity.site, wire.PULSE_SECONDS)
         if report.draining and not session.is_draining:
             session.is_draining = True
             self.context.stir_pools()

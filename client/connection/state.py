@@ -15,6 +15,7 @@ import grpc
 from farhand.client.connection.link import Link
 from farhand.client.connection.session import LOST, Session
 from farhand.client.connection.topology import Topology
+from farhand.client.events.journal import Journal
 from farhand.client.threads.uninterrupted import uninterrupted
 from farhand.client.threads.waiting import Future, Signal, wait_for
 from farhand.client.threads.weak_set import WeakMembers
@@ -80,7 +81,7 @@ class ContextState:
     ) -> None:
         self.dialer, self.lease, self.client, self.owner = dialer, lease, client, owner
         self.policy, self.default_device = policy, default
-        self.counters = Counters()
+        self.counters, self.journal = Counters(), Journal()
         self.dialled: dict[str, Link] = {}  # Every task of the cluster.
         self.links: dict[str, Link] = {}  # Those that have ever answered.
         self.departing: Sequence[Link] = ()  # Those that have left the cluster, and are handing over what they hold.

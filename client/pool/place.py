@@ -16,6 +16,7 @@ from farhand.client.connection.session import MAX_QUEUED, MAX_QUEUED_BYTES, Sess
 from farhand.client.connection.state import UPDATED, ContextState
 from farhand.client.connection.task_place import TaskPlace
 from farhand.client.dispatch import reading
+from farhand.client.events import source_lines
 from farhand.client.pool import reads, tasks, transfers
 from farhand.client.pool.crew import Amendment, Crew, Delivered, Upload
 from farhand.client.pool.driver import Driver
@@ -131,6 +132,7 @@ class PoolPlace(Place):
                 "fh.resplit(x, None)"
             )
         self.gathers[what] += 1
+        self.context.journal.note_gather(what, source_lines.here(), nbytes)
 
     def bring(self, values: Sequence[Value], site: int) -> list[Value]:
         return [(self._take_in if value.place.remote else self._upload)(value, site) for value in values]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from farhand.client.pool.answers import Poll, Question, joined
@@ -97,12 +97,13 @@ class Blocks(Read):
     __slots__ = ()
 
     def combined(self, crew: Crew, value: Value, answers: list[Any]) -> Any:
-        cuts, firsts = answers[0][4], layouts.first_blocks(crew.options.blocks, len(crew.members))
-        return [
-            (member.task, cuts[block], cuts[block + 1])
-            for member, run in zip(crew.members, itertools.pairwise(firsts), strict=True)
-            for block in range(*run)
-        ]
+        return placed(answers[0][4], [member.task for member in crew.members])
+
+
+def placed(cuts: Sequence[int], tasks: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each block's task and rows."""
+    runs = zip(tasks, itertools.pairwise(layouts.first_blocks(len(cuts) - 1, len(tasks))), strict=True)
+    return [(task, cuts[block], cuts[block + 1]) for task, run in runs for block in range(*run)]
 
 
 class Shares(Read):

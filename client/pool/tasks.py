@@ -223,11 +223,12 @@ class Tasks:
         return failure
 
     def changed(self, change: Change) -> None:
-        seconds, self._began = time.monotonic() - self._began, 0.0
+        has_moved, seconds, self._began = bool(self._began), time.monotonic() - self._began, 0.0
         if change.is_recovery:
             self.recoveries += 1
             self.ops_replayed += len(change.replayed)
-            _log.warning(
+            self._warn(
+                "lost" if change.lost else "recovered",
                 "the pool %s lost %s. It restored %.1f MB and replayed %d ops in %.2f s, and goes on with %d tasks%s",
                 self._device,
                 "; ".join(map(self._reason, change.missing)) or "contact between its tasks",
@@ -237,27 +238,39 @@ class Tasks:
                 len(self.machine.members),
                 f". {change.lost} values could not be rebuilt" if change.lost else "",
             )
+        elif has_moved:
+            moved = f"moved its blocks in {seconds:.2f} s, and goes on with {len(self.machine.members)} tasks"
+            self._context.journal.note("moved", f"the pool {self._device} {moved}")
         self._places = {serial: place for serial, place in self._places.items() if place in self._candidates}
 
     def lacks_room(self) -> None:
         if not self._has_warned:
             self._has_warned = True
-            _log.warning(
+            self._warn(
+                "short",
                 "the pool %s is not protected: its tasks are short of memory, so second copies were dropped. The loss "
                 "of a task may now lose data. Add tasks or memory, or make the pool with tolerate=0",
                 self._device,
             )
 
     def cannot_grow(self) -> None:
-        _log.warning("the pool %s leaves tasks out for now, since there is no room to move its blocks", self._device)
+        self._warn(
+            "short", "the pool %s leaves tasks out for now, since there is no room to move its blocks", self._device
+        )
 
     def cannot_shrink(self) -> None:
-        _log.warning("the pool %s has no room on its other tasks for the blocks of those that leave", self._device)
+        self._warn(
+            "short", "the pool %s has no room on its other tasks for the blocks of those that leave", self._device
+        )
 
     @property
     def _crew(self) -> Crew:
         assert self.crew is not None
         return self.crew
+
+    def _warn(self, kind: str, message: str, *details: object) -> None:
+        self._context.journal.note(kind, message % details)
+        _log.warning(message, *details)
 
     def _admitted(self, places: list[TaskPlace]) -> list[TaskPlace]:
         """Those that the device filters let work together, beginning with the members."""

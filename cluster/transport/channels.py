@@ -144,8 +144,11 @@ class Dialer:
     def status(self, address: str, timeout: float) -> TaskStatus:
         """Asks whoever serves `address` how it is."""
         with self.open(address) as channel:
-            call = channel.unary_unary("/farhand.Monitor/Status")
-            return TaskStatus.FromString(call(b"", timeout=timeout, metadata=self.access.metadata))
+            return self.status_over(channel, timeout)
+
+    def status_over(self, channel: Any, timeout: float) -> TaskStatus:
+        call = channel.unary_unary("/farhand.Monitor/Status")
+        return TaskStatus.FromString(call(b"", timeout=timeout, metadata=self.access.metadata))
 
     def is_served(self, address: str) -> bool:
         """Whether anything answers at `address` just now, if only with a refusal."""

@@ -30,7 +30,7 @@ def test_the_wheel_holds_every_source_file_and_no_other(wheel):
         f"{package}/{path.relative_to(ROOT / folder).as_posix()}"
         for folder, package in FOLDERS.items()
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in {".py", ".pyi", ".proto", ".typed"}
+        if path.suffix in {".py", ".pyi", ".proto", ".typed", ".html", ".css", ".js"}
     }
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
 

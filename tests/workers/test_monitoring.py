@@ -82,7 +82,7 @@ def status(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("path", [CHECK, WATCH, *REFLECT, "/farhand.Monitor/Status"])
+@pytest.mark.parametrize("path", [CHECK, WATCH, *REFLECT, "/farhand.Monitor/Status", "/farhand.Monitor/Layouts"])
 def test_monitoring_calls_need_the_token(worker, path):
     with pytest.raises(grpc.RpcError) as caught:
         call(worker.address, path, b"", token=None)

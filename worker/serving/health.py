@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from farhand.cluster.transport.channels import SERVICE
+from farhand.protos import wire
 from farhand.protos.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from farhand.protos.monitor_pb2 import TaskStatus
+from farhand.protos.monitor_pb2 import LayoutRequest, TaskStatus
+from farhand.worker.serving.layouts import layouts_in
 from farhand.worker.serving.service import Service, guarded
 
 _NAMES = ("", SERVICE)
@@ -36,7 +39,8 @@ class Health:
             "Watch": grpc.unary_stream_rpc_method_handler(guarded(self._watch)),
         }
         monitor: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "Status": grpc.unary_unary_rpc_method_handler(self._status)
+            "Status": grpc.unary_unary_rpc_method_handler(self._status),
+            "Layouts": grpc.unary_unary_rpc_method_handler(self._layouts),
         }
         return [
             grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
@@ -98,7 +102,22 @@ class Health:
             contexts=figures.contexts,
             queued_batches=figures.queued_batches,
             metrics_address=self.metrics_address,
+            cpu_seconds=time.process_time(),
+            memory_limit=self._service.memory_limit or 0,
+            spilled_bytes=figures.spilled_bytes,
+            second_copy_bytes=figures.second_copy_bytes,
+            pool_recoveries=figures.counters.pool_recoveries,
         ).SerializeToString()
+
+    async def _layouts(self, data: bytes, context: Any) -> bytes:
+        try:
+            request = LayoutRequest.FromString(data)
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
+        if len(request.handles) > wire.MAX_LAYOUTS:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"ask about at most {wire.MAX_LAYOUTS} handles")
+        store = self._service.store_of(request.session)
+        return b"" if store is None else layouts_in(store, request.handles).SerializeToString()
 
 
 def _resident_bytes() -> int:

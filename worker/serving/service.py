@@ -28,6 +28,7 @@ from farhand.worker.sessions.leases import Verdict
 from farhand.worker.sessions.session import Session, Writer
 from farhand.worker.storage.memory import total_bytes
 from farhand.worker.storage.spare import SPARE
+from farhand.worker.storage.store import Store
 from farhand.worker.storage.task import Task
 from farhand.worker.storage.variables import usage
 from farhand.worker.transfers import offers
@@ -77,6 +78,13 @@ class Service:
     @property
     def in_use(self) -> bool:
         return bool(self._sessions)
+
+    @property
+    def memory_limit(self) -> int | None:
+        return self._task.memory.limit
+
+    def store_of(self, key: bytes) -> Store | None:
+        return None if (session := self._sessions.get(key)) is None else session.store
 
     def begin_drain(self, *, is_announced: bool) -> None:
         """Pools that hear of it move their blocks to other tasks."""

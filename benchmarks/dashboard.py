@@ -1,0 +1,104 @@
+"""Checks what an open dashboard costs a job, with the browser on the same cores. Exits with 1 on a miss.
+
+    python benchmarks/dashboard.py [large] [small]
+
+Each round runs the job for a few seconds with a page open and as long with no dashboard, in alternating order. It needs
+chromium and chromedriver on the PATH, and about three minutes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+import psutil
+from pool_jobs import formula
+from pools import FEW, on, report
+from scaling import Line
+
+import farhand as fh
+from farhand._dashboard import of_context
+from farhand.client.context import state_of
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "browser"))
+from chromium import chromium, programs
+
+ROUNDS, SECONDS, TARGET = 10, 3.0, 3.0
+
+
+def browser_seconds(browser: Any) -> dict[int, float]:
+    found = {}
+    for process in psutil.Process(browser.service.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found[process.pid] = sum(process.cpu_times()[:2])
+    return found
+
+
+def timed(run: Callable[[], Any], browser: Any) -> tuple[float, float]:
+    """The seconds of one run, and the share of a core that the browser has used meanwhile."""
+    run()
+    before, began, count = browser_seconds(browser), time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < SECONDS:
+        run()
+        count += 1
+    used = sum(seconds - before.get(pid, 0) for pid, seconds in browser_seconds(browser).items())
+    return elapsed / count, used / elapsed
+
+
+def watched(run: Callable[[], Any], browser: Any, ctx: fh.Context) -> tuple[float, float]:
+    # What `ctx.dashboard` makes, which would last as long as the context.
+    with contextlib.closing(of_context(state_of(ctx))) as dashboard:
+        browser.get(dashboard.serve(0))
+        while browser.find_element("id", "pulse").text != "live":
+            run()
+        figures = timed(run, browser)
+        assert browser.find_element("id", "pulse").text == "live"
+        browser.get("about:blank")
+    return figures
+
+
+def cost(title: str, prepare: Callable[[fh.Pool], Callable[[], Any]]) -> Line:
+    with chromium() as browser, fh.LocalCluster({"worker": FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
+        run, rounds = prepare(ctx.pool()), []
+        watched(run, browser, ctx)  # The browser's own start has to end first.
+        for number in range(ROUNDS):
+            ways = [lambda: timed(run, browser), lambda: watched(run, browser, ctx)][:: (-1) ** number]
+            rounds.append([way() for way in ways][:: (-1) ** number])
+    costs = [100 * (shown[0] / bare[0] - 1) for bare, shown in rounds]
+    low, middle, high = quantiles(costs)
+    idle, busy = (median(figures[1] for figures in way) for way in zip(*rounds, strict=True))
+    detail = f"quartiles {low:.1f} and {high:.1f}; the browser used {busy:.1%} of a core, and {idle:.1%} when blank"
+    return Line(f"{title}: % slower with a page", middle, TARGET, detail)
+
+
+def large() -> Iterator[Line]:
+    """The workers keep both cores busy."""
+    yield cost("large ops", lambda pool: on(pool, formula, data=0.5))
+
+
+def small() -> Iterator[Line]:
+    """The client's interpreter is the bottleneck."""
+
+    def prepare(pool: fh.Pool) -> Callable[[], Any]:
+        def run() -> None:
+            y = x
+            for _ in range(500):
+                y = y + 1.0
+            assert y.sum().item() == 501 * 100
+
+        x = fh.ones(100, device=pool)
+        return run
+
+    yield cost("small ops", prepare)
+
+
+if __name__ == "__main__":
+    if not all(programs()):
+        print("Not run, since it needs chromium and chromedriver on the PATH")
+    else:
+        report(__doc__, large, small)
