@@ -104,7 +104,7 @@ _refuse(
     _is_complex,
 )
 _refuse(
-    "abs add subtract multiply square prod cumulative_prod mean matmul tensordot vecdot einsum",
+    "abs add subtract multiply round square prod cumulative_prod mean matmul tensordot vecdot einsum",
     "at complex infinities",
     _is_complex_and_nonfinite,
 )

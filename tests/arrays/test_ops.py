@@ -149,6 +149,16 @@ def assert_close(produced, wanted):
     np.testing.assert_allclose(produced, wanted, rtol=tolerance, atol=tolerance)
 
 
+def listed_arrays(name, expected, results):
+    """Both as flat lists. A Python bool is checked here."""
+    if type(expected) is bool:
+        assert results is expected
+        return [], []
+    if name == "histogramdd":  # Its edges are a list within the pair.
+        return ([counts, *edges] for counts, edges in (expected, results))
+    return (expected, results) if isinstance(expected, tuple | list) else ([expected], [results])
+
+
 def check(name, call, device=TASK_0, rounded=ROUNDED, aligned=lambda name, results, expected: expected):
     """`aligned` gives NumPy's results the signs of ours, where those are a matter of choice."""
     expected = numpy_outcome(name, *on_arrays(np.array, call))
@@ -160,13 +170,7 @@ def check(name, call, device=TASK_0, rounded=ROUNDED, aligned=lambda name, resul
                 fh.fetch(run()) if depends_on_values(name, expected) else run()
             return
         results = run()
-    if type(expected) is bool:
-        assert results is expected
-        return
-    if not isinstance(expected, tuple | list):
-        expected, results = [expected], [results]
-    elif name == "histogramdd":  # Its edges are a list within the pair.
-        expected, results = ([counts, *edges] for counts, edges in (expected, results))
+    expected, results = listed_arrays(name, expected, results)
     for result, numpys in zip(results, aligned(name, results, expected), strict=True):
         wanted = np.asarray(numpys)
         inferred = result.dtype, result.shape  # In this order, since a shape may have to be asked for.

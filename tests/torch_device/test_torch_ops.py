@@ -45,9 +45,7 @@ def check(name, call):
         with pytest.raises(table.error_kind(expected)):
             fh.fetch(run())
         return
-    results = run()
-    if not isinstance(expected, tuple | list):
-        expected, results = [expected], [results]
+    expected, results = table.listed_arrays(name, expected, run())
     for place, (result, wanted) in enumerate(zip(results, map(np.asarray, expected), strict=True)):
         produced = result.numpy()
         assert (result.dtype, result.shape) == (produced.dtype, produced.shape) == (wanted.dtype, wanted.shape)
