@@ -12,11 +12,12 @@ BIN := $(VENV)/bin
 TREE := build/tree
 SUBPACKAGES := client cluster ops protos worker
 
-.PHONY: help demo test test-ssh test-browser test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
+.PHONY: help demo test test-slurm test-ssh test-browser test-torch test-newest soak bench lint format protos check-protos reference tree bytecode clean
 
 help:
 	@echo "make demo          run NumPy code on a pool that loses a worker, and check the bits (ARGS=table.csv for your data)"
 	@echo "make test          run the tests (ARGS='-k variable' for some)"
+	@echo "make test-slurm    test the scripts in deploy/slurm under a real Slurm of one node (needs root, Slurm and Munge)"
 	@echo "make test-ssh      test farhand up --ssh against real sshds in network namespaces (needs root and OpenSSH)"
 	@echo "make test-browser  test the dashboard in headless Chromium (needs chromium and chromedriver on the PATH)"
 	@echo "make test-torch    test the PyTorch device, in $(TORCH_VENV) (TORCH=torch==2.13.0 picks the version)"
@@ -41,6 +42,9 @@ test-ssh: $(VENV)/.has-test bytecode
 
 test-browser: $(VENV)/.has-browser bytecode
 	$(BIN)/pytest tests/browser $(ARGS)
+
+test-slurm: $(VENV)/.has-test bytecode
+	$(BIN)/pytest tests/real_slurm $(ARGS)
 
 # An environment of its own keeps PyTorch out of the other tests, which show that farhand does not need it.
 test-torch:

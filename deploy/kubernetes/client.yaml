@@ -16,13 +16,13 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # Otherwise each new pod would open the cluster's folder to the group, and it would be refused.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: client
           image: farhand:local
-          command: [python, /opt/farhand/check.py, /etc/farhand/cluster/cluster.toml]
-          env:
-            - {name: FARHAND_CREDENTIALS, value: /etc/farhand/credentials/cluster.pem}
+          command: [python, /opt/farhand/check.py, /shared/cluster, --min-tasks=3]
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
@@ -31,13 +31,10 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: cluster, mountPath: /etc/farhand/cluster, readOnly: true}
-            - {name: credentials, mountPath: /etc/farhand/credentials, readOnly: true}
+            - {name: shared, mountPath: /shared}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: cluster
-          configMap: {name: farhand-cluster}
-        - name: credentials
-          secret: {secretName: farhand-credentials, defaultMode: 288} # 0440: fsGroup may read it.
+        - name: shared
+          persistentVolumeClaim: {claimName: farhand-shared}
         - name: tmp
           emptyDir: {}

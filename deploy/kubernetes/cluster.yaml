@@ -1,22 +1,21 @@
-# Who is where. Each job's list is as long as its StatefulSet's replicas.
+# Where the workers announce themselves and keep the cluster's secrets. Its class must keep files' owners and modes, as
+# NFS and CephFS do.
 apiVersion: v1
-kind: ConfigMap
+kind: PersistentVolumeClaim
 metadata:
-  name: farhand-cluster
-data:
-  cluster.toml: |
-    ps = ["farhand-ps-0.farhand:7000"]
-    worker = ["farhand-worker-0.farhand:7000", "farhand-worker-1.farhand:7000"]
+  name: farhand-shared
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Gi}
 ---
-# Being headless, it gives each pod the name POD.farhand, which follows the pod to a new address.
+# The StatefulSet asks for one. Farhand itself dials the addresses that the pods announce.
 apiVersion: v1
 kind: Service
 metadata:
   name: farhand
 spec:
   clusterIP: None
-  # Clients redial by themselves, and a name that is missing until the first probe passes may be cached as missing.
-  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: farhand
   ports:

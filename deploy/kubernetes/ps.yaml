@@ -12,6 +12,8 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: ps}
     spec:
+      # Longer than --drain, so that a pod that is deleted or evicted hands its blocks over.
+      terminationGracePeriodSeconds: 130
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -19,6 +21,8 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # Otherwise each new pod would open the cluster's folder to the group, and it would be refused.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: farhand
@@ -26,13 +30,13 @@ spec:
           command:
             - farhand
             - worker
-            - --cluster=/etc/farhand/cluster/cluster.toml
+            - --join=/shared/cluster
             - --job=ps
             - --task=$(POD_INDEX)
-            # In DNS, the pod's name may still lead to the address that it had before.
-            - --bind=$(POD_IP)
+            # Where pods have IPv6 addresses, put the variable in brackets.
+            - --advertise=$(POD_IP):7000
             - --data-port=7001
-            - --credentials=/etc/farhand/credentials/cluster.pem
+            - --drain=120
             - --threads=2
             # Below the container's limit, so that too large a tensor is an error and not the end of the pod.
             - --memory-limit=3GiB
@@ -58,13 +62,10 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: cluster, mountPath: /etc/farhand/cluster, readOnly: true}
-            - {name: credentials, mountPath: /etc/farhand/credentials, readOnly: true}
+            - {name: shared, mountPath: /shared}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: cluster
-          configMap: {name: farhand-cluster}
-        - name: credentials
-          secret: {secretName: farhand-credentials, defaultMode: 288} # 0440: fsGroup may read it.
+        - name: shared
+          persistentVolumeClaim: {claimName: farhand-shared}
         - name: tmp
           emptyDir: {}

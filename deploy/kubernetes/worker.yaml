@@ -1,17 +1,21 @@
+# kubectl scale deployment farhand-worker --replicas=N changes the pools of running programs.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: farhand-worker
 spec:
-  serviceName: farhand
   replicas: 2
-  podManagementPolicy: Parallel
+  # A new pod is ready before an old one drains.
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
   template:
     metadata:
       labels: {app.kubernetes.io/name: farhand, app.kubernetes.io/component: worker}
     spec:
+      # Longer than --drain, so that a pod that is deleted or evicted hands its blocks over.
+      terminationGracePeriodSeconds: 130
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -19,6 +23,8 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # Otherwise each new pod would open the cluster's folder to the group, and it would be refused.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: farhand
@@ -26,20 +32,16 @@ spec:
           command:
             - farhand
             - worker
-            - --cluster=/etc/farhand/cluster/cluster.toml
+            - --join=/shared/cluster
             - --job=worker
-            - --task=$(POD_INDEX)
-            # In DNS, the pod's name may still lead to the address that it had before.
-            - --bind=$(POD_IP)
+            # Where pods have IPv6 addresses, put the variable in brackets.
+            - --advertise=$(POD_IP):7000
             - --data-port=7001
-            - --credentials=/etc/farhand/credentials/cluster.pem
+            - --drain=120
             - --threads=2
             # Below the container's limit, so that too large a tensor is an error and not the end of the pod.
             - --memory-limit=3GiB
           env:
-            - name: POD_INDEX
-              valueFrom:
-                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
@@ -58,13 +60,10 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: cluster, mountPath: /etc/farhand/cluster, readOnly: true}
-            - {name: credentials, mountPath: /etc/farhand/credentials, readOnly: true}
+            - {name: shared, mountPath: /shared}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: cluster
-          configMap: {name: farhand-cluster}
-        - name: credentials
-          secret: {secretName: farhand-credentials, defaultMode: 288} # 0440: fsGroup may read it.
+        - name: shared
+          persistentVolumeClaim: {claimName: farhand-shared}
         - name: tmp
           emptyDir: {}

@@ -1,10 +1,10 @@
 """The files in deploy/ pass their schemas, and their command lines and the guide's make working clusters."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import textwrap
@@ -14,12 +14,14 @@ import kubernetes_validate
 import pytest
 import yaml
 from containers import BIN, container, publish, serving
-from namespaces import hosts
+from joiners import backdate
+from namespaces import cut, hosts
 
 import farhand as fh
 from farhand._cli import main
+from farhand.cluster.joining.folder import Folder
 
-from support import ROOT, TASK_0, TASK_1, run_python, wait_until
+from support import PS, ROOT, run_python
 
 DEPLOY = ROOT / "deploy"
 COMPOSE = DEPLOY / "compose/compose.yaml"
@@ -70,82 +72,59 @@ def test_the_manifests_pass_the_kubernetes_schemas(version):
 
 def test_pods_run_as_the_images_user_who_is_not_root():
     user = int(re.search(r"^USER (\d+)", (DEPLOY / "Dockerfile").read_text(), re.M)[1])
-    for owner in manifests("StatefulSet") + manifests("Job"):
+    for owner in manifests("StatefulSet") + manifests("Deployment") + manifests("Job"):
         assert owner["spec"]["template"]["spec"]["securityContext"]["runAsUser"] == user != 0
 
 
-def pod(owner, index, host, folder):
-    """A workload's container, set up as the kubelet would, and its command line."""
+def pod(owner, host, folder):
+    """The command line of a workload's first pod, set up as the kubelet would, with `folder` as the shared volume."""
     spec = owner["spec"]["template"]["spec"]
     (inside,) = spec["containers"]
-    fields = {"metadata.labels['apps.kubernetes.io/pod-index']": str(index), "status.podIP": host.address}
-    env = {var["name"]: var.get("value") or fields[var["valueFrom"]["fieldRef"]["fieldPath"]] for var in inside["env"]}
-    mounts = {mount["name"]: mount["mountPath"] for mount in inside["volumeMounts"]}
-    maps = {item["metadata"]["name"]: item["data"] for item in manifests("ConfigMap")}
-    files = {}
-    for volume in spec["volumes"]:
-        if "secret" in volume:
-            files[f"{mounts[volume['name']]}/cluster.pem"] = folder / "cluster.pem"
-        elif "configMap" in volume:
-            for name, text in maps[volume["configMap"]["name"]].items():
-                (folder / name).write_text(text)
-                files[f"{mounts[volume['name']]}/{name}"] = folder / name
+    fields = {"metadata.labels['apps.kubernetes.io/pod-index']": "0", "status.podIP": host.address}
+    env = {var["name"]: fields[var["valueFrom"]["fieldRef"]["fieldPath"]] for var in inside.get("env", ())}
+    (claim,) = manifests("PersistentVolumeClaim")
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    source = {"claimName": claim["metadata"]["name"]}
+    (volume,) = (volume["name"] for volume in spec["volumes"] if volume.get("persistentVolumeClaim") == source)
+    (mount,) = (mount["mountPath"] for mount in inside["volumeMounts"] if mount["name"] == volume)
     words = [re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in inside["command"]]
-    return container(host, folder, files=files, env=env), words
+    return container(host, folder, env=env).command(*(word.replace(f"{mount}/", f"{folder}/") for word in words))
 
 
-def pod_command(*args):
-    place, words = pod(*args)
-    return place.command(*words)
+def probe(owner, address):
+    (inside,) = owner["spec"]["template"]["spec"]["containers"]
+    ports = {port["name"]: port["containerPort"] for port in inside["ports"]}
+    for kind in ("startupProbe", "readinessProbe", "livenessProbe"):
+        socket.create_connection((address, ports[inside[kind]["tcpSocket"]["port"]]), 10).close()
 
 
-def pods():
-    """The StatefulSet and index behind each name that the headless Service gives out."""
-    (service,) = manifests("Service")
-    assert service["spec"]["clusterIP"] == "None"
-    found = {}
-    for owner in manifests("StatefulSet"):
-        assert owner["spec"]["serviceName"] == service["metadata"]["name"]
-        assert service["spec"]["selector"].items() <= owner["spec"]["template"]["metadata"]["labels"].items()
-        for index in range(owner["spec"]["replicas"]):
-            found[f"{owner['metadata']['name']}-{index}.{service['metadata']['name']}"] = owner, index
-    return found
-
-
-def probe_and_move_a_pod(cluster_file, folder, names, pid, spare):
-    for name, (owner, _) in pods().items():
-        (inside,) = owner["spec"]["template"]["spec"]["containers"]
-        ports = {port["name"]: port["containerPort"] for port in inside["ports"]}
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            socket.create_connection((names[name].address, ports[inside[probe]["tcpSocket"]["port"]]), 10).close()
-    with fh.connect(cluster_file, timeout=20) as ctx:
-        kept = fh.ones(3, device=TASK_0)
-        lost = kept.to_device(TASK_1) + 1
-        assert lost.to_device(TASK_0).tolist() == [2, 2, 2]
-        os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not ctx.is_alive(TASK_1))
-        publish(folder, {**names, "farhand-worker-1.farhand": spare})
-        wait_until(lambda: ctx.is_alive(TASK_1))
-        with pytest.raises(fh.errors.StaleHandleError, match="restarted"):
-            (lost + 1).numpy()
-        assert (kept.to_device(TASK_1) + 2).to_device(TASK_0).tolist() == [3, 3, 3]
-
-
-def test_the_pods_serve_the_job_and_one_rejoins_from_a_new_address(tmp_path, credentials):
-    moved = "farhand-worker-1.farhand"
-    with hosts(len(pods()) + 2) as (client_host, spare, *others):
-        names = dict(zip(pods(), others, strict=True))
-        publish(tmp_path, names)
-        commands = {name: pod_command(*pods()[name], host, tmp_path) for name, host in names.items()}
-        # The successor starts while the name still leads to the old address, as it may in a real cluster.
-        with serving(*commands.values(), pod_command(*pods()[moved], spare, tmp_path)) as processes:
-            client, words = pod(*manifests("Job"), 0, client_host, tmp_path)
-            assert "all 3 tasks" in client.run(*words)
-            pid = processes[list(names).index(moved)].pid
-            client.call(probe_and_move_a_pod, words[-1], tmp_path, names, pid, spare)
-            processes[0].terminate()
-            assert processes[0].communicate(timeout=20)[0] == "", "probes should leave nothing in the log"
-            assert processes[0].returncode == 0
+def test_the_pods_serve_the_job_and_scale_under_a_running_pool(tmp_path):
+    (ps,), (worker,), (job,) = map(manifests, ("StatefulSet", "Deployment", "Job"))
+    owners = [ps] * ps["spec"]["replicas"] + [worker] * worker["spec"]["replicas"]
+    with hosts(len(owners) + 2) as (client, spare, *others):
+        command = [*pod(job, client, tmp_path), "--pool-sizes", "3", "1"]
+        with (
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as check,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(check.kill)
+            first = stack.enter_context(serving(*map(pod, owners, others, [tmp_path] * len(owners))))
+            assert "all 3 tasks" in check.stdout.readline()
+            for owner, host in zip(owners, others, strict=True):
+                client.call(probe, owner, host.address)
+            assert "Waiting for the pool to have 3" in check.stdout.readline()
+            stack.enter_context(serving(pod(worker, spare, tmp_path)))
+            assert "Waiting for the pool to have 1" in check.stdout.readline()
+            for process in first[1:]:
+                process.terminate()
+            assert ("nothing was lost" in check.stdout.read(), check.wait(60)) == (True, 0)
+            assert [(process.wait(60), process.stdout.read()) for process in first[1:]] == [(0, "")] * 2
+            # A pod whose node was lost comes back at another address, and keeps its name.
+            first[0].kill()
+            cut(others[0], others[1])
+            backdate(Folder(tmp_path / "cluster").entry(PS).path, 60)
+            stack.enter_context(serving([*pod(ps, others[1], tmp_path), "--log-level=error"]))
+            assert Folder(tmp_path / "cluster").entry(PS).address == f"{others[1].address}:7000"
 
 
 def test_the_compose_file_passes_its_schema():
@@ -179,6 +158,15 @@ def test_systemd_accepts_the_unit(tmp_path):
     done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     # A misspelled setting is only a warning.
     assert done.returncode == 0 and unit.name not in done.stderr, done.stderr
+
+
+def test_systemd_and_kubernetes_wait_longer_than_the_workers_drain():
+    drain, patience = (int(re.search(rf"{key}(\d+)", UNIT.read_text())[1]) for key in ("--drain ", "TimeoutStopSec="))
+    assert 0 < drain < patience
+    for owner in manifests("StatefulSet") + manifests("Deployment"):
+        spec = owner["spec"]["template"]["spec"]
+        drain = int(re.search(r"--drain=(\d+)", " ".join(spec["containers"][0]["command"]))[1])
+        assert 0 < drain < spec["terminationGracePeriodSeconds"]
 
 
 def test_the_units_command_line_serves_the_task_in_its_name(tmp_path, credentials):
