@@ -207,8 +207,8 @@ class Context:
         """Adds, removes and replaces tasks to match `cluster`, or changes nothing and raises.
 
         A new task has `timeout` seconds to answer, by default the failure timeout. It returns once pools have
-        moved their blocks off the tasks that leave. A folder of workers is followed from then on, until the next
-        update. A context that follows one and is given no other just catches up with it.
+        moved their blocks off the tasks that leave, and raises if one cannot. A folder of workers is followed from then
+        on, until the next update. A context that follows one and is given no other just catches up with it.
         """
         inside, follower, folder = self._inside, self._follower, folder_in(cluster)
         inside.check_open()
@@ -449,7 +449,7 @@ class Context:
         try:
             if event in ("add", "remove", "replace"):
                 membership.update(inside, _describe(self._followed), self._timeout)
-            elif event in ("restart", "resume", "heal") and (link := inside.links.get(task)) is not None:
+            elif event in ("restart", "resume", "heal") and (link := inside.dialled.get(task)) is not None:
                 inside.is_alive(link)
             elif event == "kill" and inside.pools and (link := inside.links.get(task)) is not None:
                 link.changes.wait(lambda: not link.session.up, time.monotonic() + 1)  # So that no pool seems protected.

@@ -223,6 +223,7 @@ class Keep(NamedTuple):
     keep: int
     handles: Sequence[int]
     holders: Sequence[Sequence[int]]  # For each rank, those that get its rows.
+    is_handover: bool  # Then they each get an equal lot of those rows, and never drop it for lack of memory.
 
 
 class Restore(NamedTuple):

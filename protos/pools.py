@@ -1,5 +1,6 @@
 """What the members of a pool tell its client, besides values."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
@@ -25,8 +26,14 @@ class Holding(NamedTuple):
     """What one task has of one value on its shelf."""
 
     needs: int
-    size: int  # That of the team that kept it.
+    size: int  # That of the team that kept it, in which each further one of a handover's `lots` counts as a rank.
     ranks: Sequence[int]  # Those in that team whose rows it has, beginning with its own.
+
+
+def lots(heirs: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each member in a handover, the ranks that its rows go by: its own, and a new one for each further heir."""
+    fresh = itertools.count(len(heirs))
+    return [[rank, *[next(fresh) for _ in theirs[1:]]] for rank, theirs in enumerate(heirs)]
 
 
 def suffices(holdings: Sequence[Holding | None]) -> bool:

@@ -6,10 +6,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from farhand.client.connection.link import Link
 from farhand.client.connection.session import LOST, Session
-from farhand.client.connection.state import DRAIN_SECONDS, ContextState, dismiss
+from farhand.client.connection.state import DRAIN_SECONDS, ContextState, PoolState, dismiss
 from farhand.client.threads.uninterrupted import uninterrupted
 from farhand.client.threads.waiting import Signal, wait_on
 from farhand.cluster.specs.description import Description
@@ -25,7 +26,8 @@ class NotReachedInTimeError(errors.UnavailableError, errors.DeadlineExceededErro
 def update(state: ContextState, description: Description, timeout: float | None) -> None:
     """All or nothing. Tasks that it adds or moves have `timeout` to answer. With None, each is taken in as it does.
 
-    Pools hand over the blocks of the tasks that leave. Once that has begun, an interruption ends only the wait.
+    Pools hand over the blocks of the tasks that leave. Once that has begun, an interruption ends only the wait. If a
+    pool cannot, the update is undone, except that tasks which are out of reach stay removed.
     """
     given_up = threading.Event()
     try:
@@ -62,15 +64,19 @@ def _update(state: ContextState, description: Description, timeout: float | None
         except BaseException:
             dismiss(added.values(), gone="was never added")
             raise
-        leaving = [link for task, link in state.dialled.items() if task not in kept]
-        able = [link for link in leaving if link.session.up]
+        before, filters = state.dialled, state.filters
+        leaving = [link for task, link in before.items() if task not in kept]
         state.change({task: kept.get(task) or added[task] for task in wanted}, leaving, description.filters)
         try:
-            _see_off(state, [link for link in leaving if link not in able], wanted)
-            _hand_over(state, [link.session for link in able])
-            _drain(state, [link.session for link in able])
+            if (objection := _hand_over(state, wanted)) is not None:
+                staying = {task: link for task, link in before.items() if task in kept or link in state.departing}
+                state.change(staying, list(added.values()), filters)
+                wanted = {}
+                _hand_over(state, wanted)
+                raise objection.error()
+            _drain(state, [link.session for link in state.departing])
         finally:
-            _see_off(state, able, wanted)
+            _see_off(state, state.departing, wanted)
 
 
 def _await(
@@ -106,10 +112,21 @@ def _await(
         raise refused[0]
 
 
-def _hand_over(state: ContextState, leaving: list[Session]) -> None:
-    """It takes as long as the blocks take to move, unless a pool loses too many tasks to go on."""
-    futures = [pool.farewell(leaving) for pool in state.pools.values()] if leaving else []
-    wait_on(futures, lambda: state.closed or all(future.done for future in futures), None)
+def _hand_over(state: ContextState, wanted: dict[str, str]) -> errors.Failure | None:
+    """Waits while pools move their blocks off the departing tasks, and returns why one could not."""
+
+    def ask(pool: PoolState) -> Any:
+        future = pool.farewell([link.session for link in state.departing])
+        future.wait(lambda: future.done or state.closed)
+        return None if state.closed else future.answer
+
+    while True:
+        _see_off(state, [link for link in state.departing if link.down or link.session.ended], wanted)
+        # One pool's move may have taken up the room that another's needed.
+        refused = [pool for pool in state.pools.values() if state.departing and ask(pool) is not None]
+        objection: errors.Failure | None = next(filter(None, map(ask, refused)), None)
+        if state.closed or not any(link.down for link in state.departing):
+            return objection
 
 
 def _drain(state: ContextState, leaving: list[Session]) -> None:

@@ -57,7 +57,7 @@ class PoolState(Protocol):
         """Done once its work so far has come that far. The answer is a failure to raise, or None."""
 
     def farewell(self, sessions: Sequence[Session]) -> Future:
-        """Done once it has moved its blocks off these, which are departing, or has found that it cannot."""
+        """Done once it has moved its blocks off these, which are departing, or with the failure that says why not."""
 
     def needs(self, session: Session) -> bool:
         """Whether it uses that one, or may yet turn to it for blocks."""
@@ -72,8 +72,8 @@ class PoolState(Protocol):
 class ContextState:
     """The inside of a context.
 
-    `dialled`, `links`, `departing`, `topology` and `peers` are replaced whole, under `_lock`, and read without it.
-    `changing` admits one change of membership at a time; links never take it.
+    `dialled`, `links`, `departing`, `serving`, `topology` and `peers` are replaced whole, under `_lock`, and read
+    without it. `changing` admits one change of membership at a time; links never take it.
     """
 
     def __init__(
@@ -86,6 +86,7 @@ class ContextState:
         self.links: dict[str, Link] = {}  # Those that have ever answered.
         self.departing: Sequence[Link] = ()  # Those that have left the cluster, and are handing over what they hold.
         self.is_open_ended = False  # Whether tasks of any name may yet come by themselves.
+        self.serving: Sequence[Place] = ()  # The places of `links` and `departing`, as of one moment.
         self.changes = Signal()
         self.topology, self.peers = Topology(client, [], {}), PeerList()
         self.pools: dict[object, PoolState] = {}  # By their arguments. It is replaced whole.
@@ -97,7 +98,7 @@ class ContextState:
         self.in_doubt: deque[Session] = deque()  # Those that ended with variable updates unconfirmed.
         self.unseen: list[errors.Failure] = []  # Failed variable updates on tasks that have left.
         self.detours: dict[str, Callable[[str], str]] = {}  # For the task at an address, what it dials for a peer's.
-        self._filters: dict[str, tuple[Device, ...]] = {}
+        self.filters: dict[str, tuple[Device, ...]] = {}
         self._departed: deque[Peer] = deque(maxlen=64)
         self._ended_teams: deque[int] = deque(maxlen=256)
         self._lock, self.changing = threading.Lock(), threading.Lock()
@@ -147,8 +148,9 @@ class ContextState:
             links = [(link, link.session) for link in self.links.values()]
             filters = {session.task: tuple(map(Device, session.identity.device_filters)) for _, session in links}
             places = [place for _, session in links for place in session.places]
+            self.serving = [*places, *(place for link in self.departing for place in link.session.places)]
             awaited = [Device(task) for task in self.dialled if task not in self.links]
-            self.topology = Topology(self.client, places, filters | self._filters, awaited)
+            self.topology = Topology(self.client, places, filters | self.filters, awaited)
             links += [(link, link.session) for link in self.departing]
             peers = [*self._departed, *(_peer(session, link.down) for link, session in links)]
             self.peers = PeerList(peers=peers, ended_teams=self._ended_teams)
@@ -159,9 +161,7 @@ class ContextState:
 
     def change(self, links: dict[str, Link], leaving: Sequence[Link], filters: dict[str, tuple[Device, ...]]) -> None:
         with self._lock:
-            # In this order, so that a pool's thread never finds a member in neither place.
-            self.departing = leaving
-            self.dialled, self._filters = links, filters
+            self.departing, self.dialled, self.filters = leaving, links, filters
         self.publish()
 
     def forget(self, links: Sequence[Link]) -> None:

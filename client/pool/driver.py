@@ -84,6 +84,7 @@ class Driver:
         future.wait(lambda: future.done or self.end or self._context.closed)
 
     def farewell(self, serials: list[int]) -> Future:
+        self.post(self._machine.reconsider)
         self._farewells[future := Future("")] = serials
         self.stir()
         if self.end is not None:
@@ -134,6 +135,7 @@ class Driver:
             self._take_entries()
             machine.snapshot_if_due()
             self.tasks.protect_if_due()
+            self.tasks.shrink_if_due()
         elif machine.is_stalled:
             self._free_ahead()
         self.stall = self.tasks.absence() if machine.is_stalled else None
@@ -143,14 +145,15 @@ class Driver:
             self._barriers = [barrier for barrier in self._barriers if not self._pass(barrier)]
         for future, serials in farewells.items():
             if machine.is_stalled or machine.has_seen_off(serials):
-                future.set(self._farewells.pop(future))
+                future.set(self.tasks.objection(self._farewells.pop(future)))
         while self._looks:
             self._looks.pop().set(None)
         self.changes.notify()
 
     def _sleep(self) -> None:
         machine = self._machine
-        is_calm = machine.is_open and not (machine.roster.rifts or machine.log.degraded) and self._asked is not None
+        is_amiss = machine.roster.rifts or machine.log.degraded or machine.is_cramped
+        is_calm = machine.is_open and not is_amiss and self._asked is not None
         if not self._bell.empty():
             return
         with contextlib.suppress(queue.Empty):
@@ -253,6 +256,7 @@ class Driver:
         machine.snapshot_if_due()
         if barrier.level == SETTLED:
             self.tasks.probe()
+            machine.reconsider()
             if machine.log.degraded:
                 machine.snapshot()
         barrier.mark = self.tasks.finish(anyway=barrier.level == SETTLED)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -38,9 +39,7 @@ _CANCELLED = Failure("CancelledError", "the work was cancelled before it started
 
 
 def matching(context: ContextState, pattern: Device) -> list[TaskPlace]:
-    places = context.topology.places
-    places += [place for link in context.departing for place in link.session.places if place not in places]
-    return [x for x in places if isinstance(x, TaskPlace) and x.kind == CPU and matches(pattern, x.device)]
+    return [x for x in context.serving if isinstance(x, TaskPlace) and x.kind == CPU and matches(pattern, x.device)]
 
 
 class Tasks:
@@ -71,6 +70,7 @@ class Tasks:
         self._marks: dict[int, Poll | None] = {}  # None for one that has to be asked again.
         self._began = self._probed = 0.0
         self._protect_at, self._pause = 0.0, 0.5
+        self._shrink_at, self._shrink_pause = math.inf, 0.0
         self._has_warned = self._has_backlog = False
 
     def observe(self) -> None:
@@ -103,6 +103,13 @@ class Tasks:
         elif now >= self._protect_at:
             self._protect_at = 0.0
             machine.snapshot()
+
+    def shrink_if_due(self) -> None:
+        """Likewise for a handover."""
+        if time.monotonic() >= self._shrink_at:
+            self._shrink_at = math.inf
+            self.machine.reconsider()
+            self.machine.advance()
 
     def finish(self, *, anyway: bool) -> int:
         """The mark after which the members have run all that they were sent, and have put none of it off."""
@@ -148,6 +155,21 @@ class Tasks:
         problem = f"the pool {self._device} has too few of its tasks to go on: {reasons}. It resumes when they return"
         return Failure("UnavailableError", problem, away[0].task if away else None)
 
+    def objection(self, serials: Sequence[int]) -> Failure | None:
+        """Why one of these must stay, once the machine has done what it can."""
+        machine = self.machine
+        if not (needed := machine.depends_on(serials)):
+            return None
+        task, others = self._places[needed[0]].task, machine.roster.others()
+        problem = f"{task} stays in the cluster, since the pool {self._device} could not move its blocks"
+        cure = "To give those blocks up, stop that worker first"
+        if away := [serial for serial in others if serial not in machine.roster.chosen]:
+            reasons = "; ".join(map(self._reason, away))
+            problem += f" without {reasons}. Try again when that is over. {cure}"
+            return Failure("UnavailableError", problem, self._places[away[0]].task)
+        problem += f": its other tasks have no room for them. Add tasks, or delete tensors. {cure}"
+        return Failure("ResourceExhaustedError", problem, task)
+
     def form(self, members: Sequence[int]) -> None:
         if (number := next(self._context.teams)) >= wire.MAX_TEAMS:
             raise ResourceExhaustedError(
@@ -181,7 +203,10 @@ class Tasks:
         self._crew.free(handle)
 
     def keep(self, keep: int, handles: Sequence[int], holders: Sequence[Sequence[int]]) -> None:
-        self._crew.send(Keep(self._crew.number, keep, handles, holders))
+        self._crew.send(Keep(self._crew.number, keep, handles, holders, False))
+
+    def hand_over(self, keep: int, handles: Sequence[int], heirs: Sequence[Sequence[int]]) -> None:
+        self._crew.send(Keep(self._crew.number, keep, handles, heirs, True))
 
     def restore(self, items: Sequence[tuple[int, int]]) -> None:
         self._crew.send(Restore(self._crew.number, items))
@@ -210,6 +235,7 @@ class Tasks:
         reasons = "; ".join(map(self._reason, change.missing)) or "its work was cut short"
         tolerate = self.machine.tolerate
         why = f"tolerate={tolerate} did not cover it" if not self._has_warned else "it had no room for second copies"
+        why = "an object cannot leave its task" if fact.handle in change.bound else why
         problem = (
             f"this {'variable' if fact.is_variable else 'tensor'} lived on the pool {self._device}, which could not "
             f"rebuild it ({why}): {reasons}. It was made by {fact.name} at {source_lines.line(fact.site)}. Make it "
@@ -241,6 +267,8 @@ class Tasks:
         elif has_moved:
             moved = f"moved its blocks in {seconds:.2f} s, and goes on with {len(self.machine.members)} tasks"
             self._context.journal.note("moved", f"the pool {self._device} {moved}")
+        if not self.machine.roster.leavers(self.machine.members):
+            self._shrink_pause = 0.0
         self._places = {serial: place for serial, place in self._places.items() if place in self._candidates}
 
     def lacks_room(self) -> None:
@@ -259,9 +287,12 @@ class Tasks:
         )
 
     def cannot_shrink(self) -> None:
-        self._warn(
-            "short", "the pool %s has no room on its other tasks for the blocks of those that leave", self._device
-        )
+        if not self._shrink_pause:
+            self._warn(
+                "short", "the pool %s has no room on its other tasks for the blocks of those that leave", self._device
+            )
+        self._shrink_pause = min(2 * self._shrink_pause or 0.5, _LONGEST_PAUSE)
+        self._shrink_at = time.monotonic() + self._shrink_pause
 
     @property
     def _crew(self) -> Crew:
@@ -288,7 +319,7 @@ class Tasks:
         if session.gone or session.link.is_refused:
             what = session.gone or "has died"
         elif serial in roster.released:
-            what = "left with no room to hand its blocks over"
+            what = "has left"
         elif rift is not None and session.up:
             what = f"is cut off from {self._places[rift[rift[0] == serial]].task}"
         else:

@@ -40,7 +40,7 @@ class WorkerProcess:
     def __init__(self, task: str, arguments: list[str], environment: dict[str, str]) -> None:
         self.task = task
         self.address = ""  # Known once `wait_until_ready` returns.
-        self._paused = False
+        self._paused = self._has_notice = False
         job, index = parse_task(task)
         reader, writer = os.pipe()
         self._report = io.FileIO(reader)
@@ -148,16 +148,22 @@ class WorkerProcess:
         self.control.close()
 
     def preempt(self, notice: float) -> None:
+        """Only the first notice comes with a signal, since a second would end the drain."""
         self.require_alive("preempted")
-        self.tell("drain", notice)
-        self._popen.terminate()
-        deadline = time.monotonic() + notice
+        deadline, signalled = time.monotonic() + notice, threading.Event()
+        is_first, self._has_notice = not self._has_notice, True
 
-        def kill_later() -> None:
+        def end() -> None:
+            if is_first:  # A worker that is paused or busy must not see the signal before it knows how long it has.
+                self.control.order("drain", notice)
+                poll(lambda: self.control.has_obeyed() or self.exit_status(), deadline - time.monotonic())
+                self._popen.terminate()
+            signalled.set()
             if not poll(self.exit_status, deadline - time.monotonic()):
                 self._popen.kill()
 
-        threading.Thread(target=kill_later, name="farhand-preempt", daemon=True).start()
+        threading.Thread(target=end, name="farhand-preempt", daemon=True).start()
+        poll(lambda: signalled.is_set() or self.state != "running", _STOP_GRACE)
 
     def pause(self) -> None:
         self.require_alive("paused")

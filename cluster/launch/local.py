@@ -27,7 +27,13 @@ from farhand.cluster.specs.sizes import parse_size
 from farhand.cluster.specs.spec import ClusterSpec, located, parse_job
 from farhand.cluster.transport.fault_proxy import ways_to
 from farhand.cluster.transport.partitions import PARTITIONS
-from farhand.protos.errors import Error, FailedPreconditionError, InvalidArgumentError
+from farhand.protos.errors import (
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 
 _ANY_PORT = "127.0.0.1:0"
 CLIENT = "/job:client"
@@ -61,6 +67,7 @@ class LocalCluster:
     """
 
     # `_lock` orders the changes. `_workers` is replaced and never altered, so that readers need no lock.
+    # `_shape_lock` comes first, for changes to `spec`. It alone is held in a handover, so that faults can land there.
 
     def __init__(
         self, jobs: Mapping[str, int], *, credentials: CredentialsPath | None = None, **worker_options: Any
@@ -73,7 +80,7 @@ class LocalCluster:
         self._token = secrets.token_hex(32)
         self._access = Access(self._token, Credentials.resolve(credentials))
         self._owner = os.getpid()
-        self._lock = threading.RLock()
+        self._lock, self._shape_lock = threading.RLock(), threading.RLock()
         self._followers: list[Callable[[str, str], object]] = []
         self._workers: dict[str, WorkerProcess] = {}
         self._partitions: set[tuple[str, str]] = set()  # Each pair of addresses, or of one and CLIENT, both ways round.
@@ -114,7 +121,7 @@ class LocalCluster:
     def add(self, job: str) -> str:
         """Starts another task in `job`, which may be a new job, and returns its name. Indices are never reused."""
         job = parse_job(job)
-        with self._changing():
+        with self._reshaping(), self._changing():
             index = self._next_index.get(job, 0)
             task = task_name(job, index)
             self._start_on_new_port(task)
@@ -124,16 +131,18 @@ class LocalCluster:
 
     def remove(self, task: str | Device) -> None:
         """Takes the task out of the cluster, lets pools move its blocks, and stops its process."""
-        with self._changing():
-            old = self._worker(task)
-            self._workers = {name: worker for name, worker in self._workers.items() if worker is not old}
+        with self._reshaping():
+            with self._changing():
+                old = self._worker(task)
+                self._workers = {name: worker for name, worker in self._workers.items() if worker is not old}
             self._dismiss("remove", old)
 
     def replace(self, task: str | Device) -> None:
         """Gives the task a new process on a new port, and stops the old one."""
-        with self._changing():
-            old = self._worker(task)
-            self._start_on_new_port(old.task)
+        with self._reshaping():
+            with self._changing():
+                old = self._worker(task)
+                self._start_on_new_port(old.task)
             self._dismiss("replace", old)
 
     def restart(self, task: str | Device) -> None:
@@ -251,10 +260,36 @@ class LocalCluster:
                 stack.callback(callback, event, task)
 
     def _dismiss(self, event: str, old: WorkerProcess) -> None:
+        """The old process must outlast the handover of its blocks, even if that is refused or the wait is cut short."""
         try:
             self._announce(event, old.task)
-        finally:
-            stop([old])
+        except (UnavailableError, ResourceExhaustedError):
+            self._reinstate(old)
+            raise
+        except Exception:
+            self._retire(old)
+            raise
+        except BaseException:
+            threading.Thread(target=self._finish, args=(event, old), name="farhand-dismiss", daemon=True).start()
+            raise
+        self._retire(old)
+
+    def _finish(self, event: str, old: WorkerProcess) -> None:
+        """Contexts hear of the change again, and answer once the handover that was interrupted is over."""
+        with contextlib.suppress(Error), self._reshaping():
+            self._dismiss(event, old)
+
+    def _reinstate(self, old: WorkerProcess) -> None:
+        with self._lock:
+            successor, self._workers = self._workers.get(old.task), {**self._workers, old.task: old}
+        with contextlib.suppress(Error):  # Other contexts may have let go of it.
+            self._announce("add" if successor is None else "replace", old.task)
+        if successor is not None:
+            self._retire(successor)
+
+    def _retire(self, old: WorkerProcess) -> None:
+        stop([old])
+        with self._lock:
             self._repartition({pair for pair in self._partitions if old.address not in pair})
 
     def _end(self, task: str | Device) -> str:
@@ -276,14 +311,17 @@ class LocalCluster:
     def _silenced_for(self, end: str) -> list[str]:
         return [way for near, far in self._partitions if near == end and far != CLIENT for way in ways_to(far)]
 
+    def _reshaping(self) -> contextlib.AbstractContextManager[None]:
+        return self._changing(self._shape_lock)
+
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _changing(self, lock: threading.RLock | None = None) -> Iterator[None]:
         # The process is checked first, because a fork may have copied the lock while it was held.
         if os.getpid() != self._owner:
             raise FailedPreconditionError(
                 f"this LocalCluster belongs to process {self._owner}, and a forked child cannot change it."
             )
-        with self._lock:
+        with lock or self._lock:
             if self._closed:
                 raise FailedPreconditionError("this LocalCluster is closed. Make a new one.")
             yield

@@ -23,6 +23,19 @@ def test_late_tasks_are_taken_in_as_they_answer():
             assert (x.sum().item(), fh.ones(1, device=TASK_1).item(), pool.stats().recoveries) == (499500, 1, 0)
 
 
+def test_a_local_clusters_changes_reach_tasks_that_never_answered():
+    with fh.LocalCluster({"worker": 3}) as cluster:
+        cluster.kill(TASK_1)
+        cluster.kill(TASK_2)
+        with fh.connect(cluster, min_tasks=1) as ctx:
+            x = fh.arange(1000, device=(pool := ctx.pool(split_bytes=0)))
+            cluster.remove(TASK_2)
+            cluster.restart(TASK_1)
+            assert fh.ones(1, device=TASK_1).item() == 1
+            pool.settle()
+            assert (pool.tasks, x.sum().item()) == ([TASK_0, TASK_1], 499500)
+
+
 def test_too_few_tasks_are_counted_and_named(shared_cluster):
     with refusing_address() as absent:
         jobs = {"worker": [shared_cluster.address(TASK_0), absent]}

@@ -279,6 +279,9 @@ class World:
     def keep(self, keep, handles, holders):
         self.send("keep", keep, handles, holders)
 
+    def hand_over(self, keep, handles, heirs):
+        self.send("keep", keep, handles, heirs, True)
+
     def restore(self, items):
         self.send("restore", items)
 

@@ -133,11 +133,12 @@ class Task:
                     op.version, self.rows if is_split else None, frozenset(outcomes | applied)
                 )
 
-    def keep(self, keep, handles, holders):
+    def keep(self, keep, handles, holders, is_handover=False):
         if self.has_ended:
             return
         rank, size = self.rows
-        entries = {handle: (self.store[handle], size, [rank]) for handle in handles}
+        lots = pools.lots(holders) if is_handover else [[other] for other in range(size)]
+        entries = {handle: (self.store[handle], sum(map(len, lots)), [*lots[rank]]) for handle in handles}
         self.shelf |= {(keep, handle): entry for handle, entry in entries.items()}
         if not (
             letters := (yield from self.tell_all(([entry[0] for entry in entries.values()], self.world.is_full())))
@@ -150,7 +151,7 @@ class Task:
             self.outbox.append(("no_room", self.team, keep))
         elif (yield from self.tell_all(None)):
             for _, _, ranks in entries.values():
-                ranks += [other for other, theirs in enumerate(holders) if rank in theirs]
+                ranks += [own[x.index(rank) % len(own)] for own, x in zip(lots, holders, strict=True) if rank in x]
             yield from self.tell_all(None)
         if not self.has_ended:
             self.passed = keep

@@ -7,7 +7,7 @@ a time. Every change of team goes the same way:
 2. The next team's members say what is on their shelves. If a value needs a task that is only silent, the pool *stalls*.
 3. The new team restores from the shelves, makes second copies of that, and replays the steps for the rest.
 
-Before a member leaves, it gives a copy of its rows to one that stays. That *handover* is shelved like a salvage.
+Before a member leaves, it deals a copy of its rows to those that stay. That *handover* is shelved like a salvage.
 
 A loss at any point begins again at 1. Nothing leaves a shelf before what replaces it has been confirmed.
 """
@@ -69,6 +69,8 @@ class Machine:
         self._join_below = math.inf  # The live bytes at which there may be room for a new layout.
         self._handover: list[Keep] | None = None  # While one is under way, for `_leavers`.
         self._leavers: Sequence[int] = ()
+        self._handed: Sequence[Fact] = ()
+        self._is_refused = False  # Whether a member has had no room for it.
         self._too_small: tuple[set[int], float] = set(), 0  # These tasks had no room for about so many live bytes.
 
     @property
@@ -103,6 +105,21 @@ class Machine:
     def has_seen_off(self, serials: Iterable[int]) -> bool:
         """Whether it has done all that it can to do without these tasks, which are leaving."""
         return self.is_open and not (self._wants_change() and any(serial in self.members for serial in serials))
+
+    def depends_on(self, serials: Iterable[int]) -> list[int]:
+        """Those of these that hold blocks which it could not move, though it has tasks that might take them later."""
+        holders = self.members or self._keepers()
+        is_hopeful = bool(self.log.live and self.roster.others())
+        return [x for x in serials if is_hopeful and x in holders and self.roster.status(x) is Status.UP]
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether a member would leave, but the others had no room for its blocks."""
+        return self._has_leavers and bool(self._too_small[0] and self.roster.leavers(self.members))
+
+    def reconsider(self) -> None:
+        """Other pools and contexts may have made room since."""
+        self._too_small = set(), 0
 
     def add(self, step: Step) -> None:
         self.snapshot_if_due()
@@ -162,6 +179,8 @@ class Machine:
         return not facts
 
     def observe(self, tasks: Mapping[int, Task]) -> None:
+        if any(task.is_leaving or serial not in self.roster.tasks for serial, task in tasks.items()):
+            self._join_below = math.inf
         self.roster.tasks, self._has_leavers = tasks, any(task.is_leaving for task in tasks.values())
         self.roster.choose()
 
@@ -181,6 +200,7 @@ class Machine:
             step.failure = failure
 
     def hear_no_room(self, number: int) -> None:
+        self._is_refused |= any(keep.number == number for keep in self._handover or ())
         if (keep := self.log.keeps.get(number)) is not None and keep.is_whole:
             self.log.degrade([keep])
 
@@ -226,10 +246,11 @@ class Machine:
         chosen, limit = self.roster.chosen, self.roster.memory_limit(self.roster.chosen)
         plan = rebuild.plan(log, [stocks[serial][1] for serial in chosen], int(min(_GROUP_BYTES, limit / 16)))
         fits = limit == math.inf or plan.peak(len(chosen)) <= limit
-        absent = {serial for keep in log.keeps.values() for serial in keep.members} - set(chosen)
+        absent = self._keepers() - set(chosen)
         is_short = not fits or any(fact.handle not in plan.bound for fact in plan.lost)
         is_loss = not absent <= self.roster.released or (self._change is not None and self._change.is_recovery)
         if is_short and self.roster.recall(absent):
+            self._tried = None
             if not is_loss:
                 self._give_up_handover(chosen)
         elif is_short and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
@@ -240,6 +261,8 @@ class Machine:
     def advance(self) -> None:
         if self.members:
             self._check_team()
+        elif self._has_leavers:
+            self.roster.release(set(self.roster.leavers(self.roster.tasks)) - self._keepers())
         if not self.members and self._tried != self._circumstances():
             self._tried, self._attempt = self._circumstances(), self._attempt + 1
             self.is_stalled = not self.roster.chosen
@@ -248,11 +271,15 @@ class Machine:
         if self._todo and not self.is_stalled:
             self._replay_some()
 
+    def _keepers(self) -> set[int]:
+        return {serial for keep in self.log.keeps.values() for serial in keep.members}
+
     def _circumstances(self) -> object:
         return self.roster.chosen, self.roster.tasks, len(self.log.live)
 
     def _wants_others(self) -> bool:
-        return self.roster.chosen != self.members and self.log.live_bytes < self._join_below
+        chosen, members = self.roster.chosen, self.members
+        return chosen != members and set(chosen) != set(members) and self.log.live_bytes < self._join_below
 
     def _wants_fewer(self) -> bool:
         staying = set(self.members).difference(leavers := self.roster.leavers(self.members))
@@ -278,6 +305,11 @@ class Machine:
                 self._join_mark = self.mark(anyway=True)
             elif not self.window.is_empty:
                 self.mark()
+            elif self._handover is not None and self._is_refused:
+                for fact in self._handed:
+                    self.log.retain(fact, [keep for keep in fact.keeps if keep not in self._handover])
+                self._handover, self._handed, self._join_mark = None, (), 0
+                self._give_up_handover([serial for serial in self.members if serial not in self._leavers])
             elif self._handover is not None:
                 for keep in self._handover:
                     keep.is_agreed = True
@@ -296,10 +328,11 @@ class Machine:
     def _hand_over(self) -> None:
         facts = [fact for fact in self.log.live.values() if not (fact.is_split and is_view_of_living(fact))]
         self._handover, self._leavers = [], self.roster.leavers(self.members)
+        self._handed, self._is_refused = facts, False
         for start in range(0, len(facts), rebuild.GROUP_VALUES):
             group = facts[start : start + rebuild.GROUP_VALUES]
             self._handover.append(keep := self.log.keep(group, self.members, is_salvage=True))
-            self._orders.keep(keep.number, [fact.handle for fact in group], self.roster.heirs(self.members))
+            self._orders.hand_over(keep.number, [fact.handle for fact in group], self.roster.heirs(self.members))
         self.mark(anyway=True)
 
     def _give_up_handover(self, staying: Sequence[int]) -> None:
@@ -311,14 +344,15 @@ class Machine:
         facts = [fact for fact in self.log.live.values() if fact.is_split and not is_view_of_living(fact)]
         sizes = [fact.size // len(members) for fact in facts]
         limit = self.roster.memory_limit([serial for serial in members if serial not in self.members])
-        return not sizes or (max(sizes) <= self._room and sum(sizes) <= limit)
+        must_move = bool(self.roster.leavers(self.members))
+        return not sizes or ((must_move or max(sizes) <= self._room) and sum(sizes) <= limit)
 
     def _dissolve(self, *, is_loss: bool) -> None:
         log, change = self.log, self._change or Change(was_protected=self.is_protected)
         missing = [serial for serial in self.members if serial not in self.roster.chosen]
         change.is_recovery |= is_loss
         change.is_handover |= self._handover is not None
-        self._handover = None
+        self._handover, self._handed = None, ()
         change.missing |= dict.fromkeys(missing)
         stretches = list(self.window.clear())
         steps = [step for stretch in stretches for step in stretch.steps]
@@ -360,13 +394,14 @@ class Machine:
                 fact.step.kept_by = math.inf
         for fact in log.unsecured - plan.sources.keys():
             log.cut(fact)
+        change.bound |= plan.bound
         for fact in plan.lost:
             failure = self._orders.give_up(fact, change)
             log.record(step := Step(None, fact.name, fact.site, (), [], [fact.handle], failure=failure))
             self._todo.append(step)
         change.lost += len(plan.lost)
-        change.is_recovery |= bool(plan.lost)
-        if change.is_handover:  # It had no room, if anything but views has to be made again.
+        change.is_recovery |= any(not change.is_handover or fact.handle not in plan.bound for fact in plan.lost)
+        if change.is_handover:  # It fell short, if anything but views has to be made again.
             change.is_recovery |= any(isinstance(x, Step) and x.kind is not Kind.CHEAP for x in plan.actions)
         items = [(keep.number, fact.handle) for fact, keep in plan.sources.items() if keep is not None]
         self._orders.replay(items, change.is_recovery, fits)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -39,7 +38,7 @@ class Roster:
         """Those that are up, less the fewest that it takes to leave no rift. The first task stays first."""
         self.rifts = {pair: None for pair in self.rifts if Status.DEAD not in map(self.status, pair)}
         chosen = [serial for serial, task in self.tasks.items() if task.status is Status.UP]
-        self.released &= self.tasks.keys()
+        self.released = set(self.leavers(self.released))
         chosen = [serial for serial in chosen if serial not in self.released] or chosen
         while rifts := [pair for pair in self.rifts if pair[0] in chosen and pair[1] in chosen]:
             chosen.remove(_most_to_blame(rifts, self.veterans))
@@ -61,10 +60,14 @@ class Roster:
         return bool(found)
 
     def heirs(self, members: Sequence[int]) -> Sequence[Sequence[int]]:
-        """As `holders`, where only the members that leave give their rows, each to one that stays."""
+        """For each rank, those that share out its rows: all that stay, if it leaves."""
         leavers = self.leavers(members)
-        staying = itertools.cycle([rank for rank, serial in enumerate(members) if serial not in leavers])
-        return [[next(staying)] if serial in leavers else [] for serial in members]
+        staying = [rank for rank, serial in enumerate(members) if serial not in leavers]
+        return [staying if serial in leavers else [] for serial in members]
+
+    def others(self) -> list[int]:
+        """Those that mean to stay, and are up or may come back."""
+        return [serial for serial, task in self.tasks.items() if not task.is_leaving and task.status is not Status.DEAD]
 
     def memory_limit(self, members: Sequence[int]) -> float:
         """The lowest."""

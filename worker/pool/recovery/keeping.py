@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,35 +50,64 @@ def _is_sound(value: Any, held: Frozen) -> bool:
 def keep(team: Team, shelf: Shelf, order: Keep) -> None:
     """Nobody returns before every task has its copies. It raises on all if one has no room for them."""
     entries = [_entry(team, team.store.get(handle)) for handle in order.handles]
+    lots = pools.lots(order.holders) if order.is_handover else [[rank] for rank in range(team.size)]
     for handle, entry in zip(order.handles, entries, strict=True):
+        if order.is_handover:
+            entry.rows = _dealt(entry, entry.rows[team.rank], lots[team.rank])
+            entry.size, entry.firm = sum(map(len, lots)), True
         shelf.put((order.keep, handle), entry)
-    rows = [(index, *row) for index, entry in enumerate(entries) for row in entry.rows[team.rank]]
+    # For each rank, the lot that each of its holders gets.
+    gifts = [dict(zip(theirs, itertools.cycle(own))) for theirs, own in zip(order.holders, lots, strict=True)]
+    parcels = {lot: _parcel(entries, lot) for lot in lots[team.rank]}
+    sizes = {lot: encoding.nbytes(arrays) for lot, (_, arrays) in parcels.items()}
     failed = [(index, x.frozen.details) for index, x in enumerate(entries) if x.frozen.needs == pools.FAILURE]
-    arrays = [array for _, _, (_, array) in rows]
     is_split = any(entry.frozen.needs == pools.EVERY_RANK for entry in entries)
-    heard = _tell_all(team, (failed, is_split, encoding.nbytes(arrays), team.memory.room))
+    heard = _tell_all(team, (failed, is_split, list(sizes.values()), team.memory.room))
     for index, failure in reversed([pair for theirs in heard for pair in theirs[0]]):
         shelf.put((order.keep, order.handles[index]), _entry(team, failure))
     team.store.task.faults.during("snapshot")
     if not any(theirs[1] for theirs in heard):
         return
     incoming = [0] * team.size
-    for rank, holders in enumerate(order.holders):
-        for holder in holders:
-            incoming[holder] += heard[rank][2]
-    if any(nbytes > max(theirs[3], 0) for nbytes, theirs in zip(incoming, heard, strict=True)):
+    for holders, theirs in zip(order.holders, heard, strict=True):
+        for holder, nbytes in zip(holders, itertools.cycle(theirs[2])):
+            incoming[holder] += nbytes
+    rooms = [theirs[3] for theirs in heard]
+    if order.is_handover:  # Unlike second copies, these rows are the program's own.
+        if incoming[team.rank]:
+            team.memory.shed_for(incoming[team.rank])
+        rooms = _tell_all(team, team.memory.room)
+    if any(nbytes > max(room, 0) for nbytes, room in zip(incoming, rooms, strict=True)):
         raise ResourceExhaustedError("a task has no room for second copies")
     givers = [rank for rank, holders in enumerate(order.holders) if team.rank in holders]
     letters: dict[int, Letter] = dict.fromkeys(givers, ((), ()))
-    letters |= dict.fromkeys(order.holders[team.rank], ([(index, leaf, at) for index, leaf, (at, _) in rows], arrays))
+    letters |= {holder: parcels[lot] for holder, lot in gifts[team.rank].items()}
     received = _swap(team, letters)
     for rank in givers:
         copies: list[Rows] = [[] for _ in entries]
         for (index, leaf, start), array in zip(*received[rank], strict=True):
             copies[index].append((leaf, (start, team.keep(array))))
         for entry, copy in zip(entries, copies, strict=True):
-            entry.rows[rank] = copy
+            entry.rows[gifts[rank][team.rank]] = copy
     team.all_gather(())
+
+
+def _dealt(entry: Entry, rows: Rows, lots: Sequence[int]) -> dict[int, Rows]:
+    """An equal run of each piece for every lot."""
+    dealt: dict[int, Rows] = {lot: [] for lot in lots}
+    for leaf, (start, array) in rows:
+        axis = entry.frozen.leaves[leaf].axis
+        runs = itertools.pairwise(layouts.even_cuts(length := array.shape[axis], len(lots)))
+        for lot, (first, last) in zip(lots, runs, strict=True):
+            if first < last:
+                run = array if last - first == length else cut(array, axis, first, last)
+                dealt[lot].append((leaf, (start + first, run)))
+    return dealt
+
+
+def _parcel(entries: Sequence[Entry], lot: int) -> Letter:
+    rows = [(index, *row) for index, entry in enumerate(entries) for row in entry.rows[lot]]
+    return [(index, leaf, start) for index, leaf, (start, _) in rows], [array for _, _, (_, array) in rows]
 
 
 def restore(team: Team, shelf: Shelf, items: Sequence[Item]) -> None:

@@ -25,7 +25,7 @@ class Entry:
     frozen: Frozen
     size: int  # That of the team that kept it.
     rows: dict[int, Rows]  # By rank in that team: this task's own, and then its second copies.
-    firm: bool = False  # Whether a restore is about to need it.
+    firm: bool = False  # Whether a restore is about to need it, or it is being handed over.
 
     @property
     def holding(self) -> Holding:
