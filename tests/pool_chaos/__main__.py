@@ -20,3 +20,4 @@ for seed in range(args.seed, args.seed + args.seeds):
     total += run(seed, args.faults)
     print("passed", flush=True)
 print(dict(total))
+assert total["pool joins"] and total["pool handovers"], "no pool moved blocks to or from a task. Try more faults"

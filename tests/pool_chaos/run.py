@@ -9,8 +9,10 @@ import threading
 import time
 import warnings
 from collections import Counter
+from unittest import mock
 
 import farhand as fh
+from farhand.client.pool.tasks import Tasks
 from farhand.cluster.launch.local import ended_tasks
 from farhand.errors import StaleHandleError, TaskLostError, UnavailableError
 
@@ -20,7 +22,7 @@ from support import CLIENT, wait_until
 
 WORKERS, FAILURE_TIMEOUT, PATIENCE = 3, 2, 120
 BEYOND = ("client cut off from all", "two frozen", "two killed")
-CHANGES = ("joined, and another removed", "replaced", "preempted")
+CHANGES = ("joined, and another removed", "replaced", "preempted", "drained")
 
 
 class Run:
@@ -107,12 +109,22 @@ class Run:
         self.excused = ()
 
     def change(self, kind, draw):
-        """A preemption's notice may well be too short, which makes it one loss."""
+        """Only a preemption's notice may be too short, which makes it one loss."""
         cluster, task = self.cluster, draw.choice(self.tasks)
+        self.settle()
+        before = self.recoveries()
         if kind == "preempted":
             cluster.preempt(task, notice=draw.choice([0.01, 0.1, 1]) * draw.random())
             wait_until(lambda: task in ended_tasks(cluster))
             cluster.restart(task)
+        elif kind == "drained":
+            leavers = draw.sample(self.tasks, draw.randint(1, WORKERS - 1))
+            for task in leavers:
+                cluster.preempt(task, notice=PATIENCE)
+                time.sleep(draw.uniform(0, 0.05))
+            self.settle(WORKERS - len(leavers))
+            for task in leavers:
+                cluster.restart(task)
         elif kind == "replaced":
             cluster.replace(task)
         else:
@@ -121,10 +133,28 @@ class Run:
             cluster.remove(task)
             self.tasks.remove(task)
         self.settle()
+        assert kind == "preempted" or self.recoveries() == before, f"a task was {kind}, and that cost a recovery"
 
-    def settle(self):
+    def recoveries(self):
+        return sum(pool.stats().recoveries for pool in self.pools())
+
+    def counting_moves(self):
+        """Counts what the pools did, beside what was done to them."""
+        changed, teams = Tasks.changed, {}
+
+        def count(tasks, change):
+            members = set(tasks.machine.members)
+            if not change.is_recovery and change.restored:
+                self.counts["pool joins"] += bool(members - teams.get(tasks, members))
+                self.counts["pool handovers"] += change.is_handover
+            teams[tasks] = members
+            changed(tasks, change)
+
+        return mock.patch.object(Tasks, "changed", count)
+
+    def settle(self, size=WORKERS):
         for pool in self.pools():
-            wait_until(lambda pool=pool: pool.settle(PATIENCE) or len(pool.tasks) == WORKERS, timeout=PATIENCE)
+            wait_until(lambda pool=pool: pool.settle(PATIENCE) or len(pool.tasks) == size, timeout=PATIENCE)
 
     def pools(self):
         return [self.ctx.pool(split_bytes=size, blocks=blocks) for size in (0, 1 << 16) for blocks in (5, None)]
@@ -167,7 +197,7 @@ class Run:
         for task in self.tasks:
             assert (stats := self.ctx.stats(task)).live_tensors == stats.live_bytes == 0, f"{task} leaks"
             assert self.ctx.read_metric("farhand_pool_second_copy_bytes", task) == 0, f"{task} leaks second copies"
-        self.counts["recoveries"] = sum(pool.stats().recoveries for pool in self.pools())
+        self.counts["recoveries"] = self.recoveries()
         self.counts["replayed"] = sum(pool.stats().ops_replayed for pool in self.pools())
 
 
@@ -189,7 +219,8 @@ def run(seed, faults):
         for thread in threads:
             thread.start()
         try:
-            this.disturb(faults)
+            with this.counting_moves():
+                this.disturb(faults)
         finally:
             this.stop.set()
             for thread in threads:
