@@ -9,6 +9,7 @@ chromium and chromedriver on the PATH, and about three minutes.
 from __future__ import annotations
 
 import contextlib
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,13 +23,13 @@ from pools import FEW, on, report
 from scaling import Line
 
 import farhand as fh
-from farhand._dashboard import of_context
+from farhand._dashboard import board, of_context
 from farhand.client.context import state_of
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "browser"))
 from chromium import chromium, programs
 
-ROUNDS, SECONDS, TARGET = 10, 3.0, 3.0
+ROUNDS, SECONDS, TARGET = 8, 4.0, 3.0
 
 
 def browser_seconds(browser: Any) -> dict[int, float]:
@@ -50,9 +51,19 @@ def timed(run: Callable[[], Any], browser: Any) -> tuple[float, float]:
     return elapsed / count, used / elapsed
 
 
+def fill_charts(dashboard: Any) -> None:
+    """A page costs the most once it has ten minutes to draw."""
+    history, now = dashboard._board._history, time.time()
+    for back in range(history.maxlen, 0, -1):
+        figures = {name: random.randrange(1 << 30) for name in ("held", "copies", "spilled", "resident", "queued")}
+        figures |= zip(("least", "mean", "most"), sorted(round(random.random(), 3) for _ in range(3)), strict=True)
+        history.append({"time": round(now - back * board.PERIOD, 1), **figures})
+
+
 def watched(run: Callable[[], Any], browser: Any, ctx: fh.Context) -> tuple[float, float]:
     # What `ctx.dashboard` makes, which would last as long as the context.
     with contextlib.closing(of_context(state_of(ctx))) as dashboard:
+        fill_charts(dashboard)
         browser.get(dashboard.serve(0))
         while browser.find_element("id", "pulse").text != "live":
             run()

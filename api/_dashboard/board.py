@@ -1,4 +1,4 @@
-"""One picture of a cluster, drawn anew every second by a thread of its own. Whoever looks gets the latest."""
+"""One picture of a cluster, drawn anew every two seconds by a thread of its own. Whoever looks gets the latest."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("farhand.client")
 Row = dict[str, Any]
-PERIOD, UNWATCHED_PERIOD = 1.0, 5.0
+PERIOD, UNWATCHED_PERIOD = 2.0, 6.0
 HISTORY_SECONDS = 600
 _WATCHED_FOR = 10.0  # After a look.
 _ANSWER_WAIT = 0.3  # Answers that come later go into the next picture.
-_SILENT_AFTER = 2.5
+_SILENT_AFTER = 2.0
 _MEMORY = ("held", "copies", "spilled", "resident")
 _FIGURES = {
     "held": "live_bytes",
@@ -73,7 +73,7 @@ class Board:
         if not was_watched:
             self._is_fresh.clear()
             self._bell.set()
-        self._is_fresh.wait(2 * PERIOD)
+        self._is_fresh.wait(PERIOD)
         drawn_at, picture = self._picture
         return json.dumps({**(picture or {}), "age": time.monotonic() - drawn_at}, separators=(",", ":")).encode()
 
@@ -82,7 +82,7 @@ class Board:
         self._bell.set()
         self._is_fresh.set()
         if self._thread.is_alive():
-            self._thread.join(PERIOD)  # It may be reading a folder whose server is gone.
+            self._thread.join(1)  # It may be reading a folder whose server is gone.
 
     @property
     def _is_watched(self) -> bool:
@@ -100,7 +100,7 @@ class Board:
                 self._has_failed = True
             if is_watched:
                 self._is_fresh.set()
-            self._bell.wait(max(began + (PERIOD if is_watched else UNWATCHED_PERIOD) - time.monotonic(), PERIOD / 2))
+            self._bell.wait(max(began + (PERIOD if is_watched else UNWATCHED_PERIOD) - time.monotonic(), PERIOD / 4))
             self._bell.clear()
         self._follow(())
 
@@ -134,10 +134,10 @@ class Board:
                 probe.close()
 
     def _smooth(self, rows: dict[str, Row]) -> None:
-        """One second is too short to call a pool uneven."""
+        """One reading is too short to call a pool uneven."""
         for task, row in rows.items():
             before = self._loads.get(task)
-            row["lately"] = row["cpu"] if None in (before, row["cpu"]) else before + (row["cpu"] - before) / 3
+            row["lately"] = row["cpu"] if None in (before, row["cpu"]) else before + (row["cpu"] - before) / 2
         self._loads = {task: row["lately"] for task, row in rows.items()}
 
     def _remember(self, rows: list[Row], program: Row | None) -> None:
@@ -147,7 +147,7 @@ class Board:
         for name, summary in (("least", min), ("mean", fmean), ("most", max)):
             point[name] = round(summary(loads), 3) if loads else None
         queued = sum(row["batches"] or 0 for row in rows) if program is None else program["left"]
-        self._history.append({"time": round(now, 2), "queued": queued, **point})
+        self._history.append({"time": round(now, 1), "queued": queued, **point})
         while abs(now - self._history[0]["time"]) > HISTORY_SECONDS:
             self._history.popleft()
 

@@ -1,8 +1,8 @@
-// Asks for the state every second, and answers from it the questions that somebody with a running job has.
+// Asks for each new state, and answers from it the questions that somebody with a running job has.
 "use strict";
 
-const PERIOD = 1000;
-const STALE_AFTER = 5; // In seconds.
+const PERIOD = 2000;
+const STALE_AFTER = 6; // In seconds.
 const FEW_TASKS = 12; // More are shown as tiles.
 const FEW_ROWS = 6;
 const TASK_TONES = { up: "good", busy: "warn", silent: "warn", draining: "warn", waiting: "plain" };
@@ -283,7 +283,7 @@ function showAge() {
 
 async function refresh() {
   try {
-    const response = await fetch(`state${location.search}`, { signal: AbortSignal.timeout(4 * PERIOD) });
+    const response = await fetch(`state${location.search}`, { signal: AbortSignal.timeout(2 * PERIOD) });
     silence = response.ok ? "The program answers, but has taken no new ones" : "Another dashboard has this port now, so open its URL";
     const fresh = response.ok && (await response.json());
     return fresh.tasks && fresh;
@@ -294,17 +294,18 @@ async function refresh() {
 
 // A hidden page asks for nothing, and so costs the job nothing.
 async function watch() {
-  const began = performance.now();
+  let pause = PERIOD / 2;
   try {
     const fresh = !document.hidden && (await refresh());
     if (fresh) {
       const isNew = fresh.time !== state?.time;
       [state, drawnAt] = [fresh, performance.now() - 1000 * fresh.age];
+      pause = Math.max(PERIOD + 100 - 1000 * fresh.age, PERIOD / 4); // Just after the next has been drawn.
       if (isNew) render();
     }
     if (!document.hidden) showAge();
   } finally {
-    setTimeout(watch, Math.max(began + PERIOD - performance.now(), PERIOD / 4));
+    setTimeout(watch, pause);
   }
 }
 

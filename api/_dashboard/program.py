@@ -24,10 +24,10 @@ from farhand.ops import layouts
 Row = dict[str, Any]
 MAX_ROWS = 30
 _MAX_CODE = 200
-_COUNT_EVERY = 2.0
+_COUNT_EVERY = 1.0
 _COUNT_SHARE = 0.005  # The most of the client's time that counting its tensors may take.
 _COUNT_WAIT = 0.2
-_PACE_SAMPLES = 10
+_PACE_SAMPLES = 8
 
 
 class Program:
@@ -95,7 +95,7 @@ class Program:
             falling.clear()
         falling.append((now, left))
         (then, before), eta = falling[0], None
-        if len(falling) > 3 and before > left:
+        if len(falling) > 2 and before > left:
             eta = left * (now - then) / (before - left)
         return {"left": round(left, 1), "done": 1 - left / self._most if left else None, "eta": eta}
 
