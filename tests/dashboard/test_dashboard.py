@@ -9,18 +9,20 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
 import pytest
-from joining.joiners import Joiners
+from joiners import Joiners
 
 import farhand as fh
 from farhand._dashboard import board, program, server
+from farhand.client.context import state_of
 from farhand.client.events import journal
 
-from faults import connect
+from faults import Background, connect
 from support import TASK_0, TASK_1, TASK_2, here, run_python, wait_until
 
 
@@ -203,6 +205,32 @@ def test_spilling_and_a_pool_of_one_task(tmp_path):
         state = seen(url, lambda state: "spilled" in kinds(state) and state["tasks"][0]["held"] >= len(kept) << 23)
         assert state["tasks"][0]["limit"] == 32 << 20 and state["tasks"][0]["spilled"] >= 16 << 20
         assert state["program"]["pools"][0]["state"] == "exposed"
+
+
+def test_asking_a_full_task_for_its_figures_gets_no_op_refused():
+    with fh.LocalCluster({"worker": 1}, memory_limit="16MiB") as cluster, fh.connect(cluster) as ctx:
+        one, stop = fh.ones(2, device=TASK_0), threading.Event()
+        many = [one + 1 for _ in range(10_000)]  # So that counting takes longer than a thread's turn.
+
+        def ask():
+            while not stop.is_set():
+                status = state_of(ctx).dialer.status(cluster.address(TASK_0), 20)
+            return status
+
+        asker = Background(ask)
+        try:
+            for device in [TASK_0, ctx.pool(tolerate=0, blocks=1)] * 8:
+                x = None
+                x = fh.ones(1 << 20, device=device)
+                for count in (2, 3):
+                    x += 1
+                    x[1] = 0
+                    assert x[0].item() == count
+                x = None
+                ctx.sync()
+        finally:
+            stop.set()
+        assert asker.result().live_tensors > len(many)
 
 
 def test_what_is_remembered_is_bounded(ctx, monkeypatch):

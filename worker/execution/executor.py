@@ -305,7 +305,7 @@ class Executor:
                 SPARE.spend_on(error)
                 raise _RefusedError(error.with_traceback(None)) from None
             return step.run(target, *operands[1:])
-        if held_alone(operands, step.target):
+        if held_alone(operands, step.target) or self.owner.store.is_alone(operands, step.target):
             return step.overwrite(*operands, out=operands[step.target or 0])
         return step.run(*operands)
 

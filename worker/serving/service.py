@@ -259,7 +259,8 @@ class Service:
             sessions = list(self._sessions.values())
             for counted in (self._past, *(session.counters for session in sessions)):
                 counters.add(counted)
-        held = usage(self._task, (value for session in sessions for value in session.store.contents()))
+        with self._task.memory.counting:
+            held = usage(self._task, (value for session in sessions for value in session.store.contents()))
         backlog = sum(session.backlog for session in sessions)
         copies = total_bytes(array for reserve in tuple(self._task.memory.reserves) for array in reserve.copies())
         return Figures(counters, *held, len(sessions), backlog, self._reconnects, copies, self._task.memory.spilled)

@@ -135,6 +135,8 @@ class Memory:
         self._buffers: dict[int, _Buffer] = {}
         self._freed: deque[_Buffer] = deque()  # Finalizers run at any allocation, so they only append here.
         self._patience = _Patience()
+        # Held while the task's figures are taken, when every array has one more reference than its users know of.
+        self.counting = threading.Lock()
         self.reserves: set[Reserve] = set()
         self.tenants: set[Tenant] = set()
 
@@ -209,6 +211,7 @@ class Memory:
             raise ResourceExhaustedError(
                 f"it needs {nbytes:,} bytes, and the machine or container has {self._machine:,}"
             )
+        self._await_count(nbytes)
         self.shed_for(nbytes)
         if self.limit is not None:
             if self._used + nbytes > self.limit:
@@ -230,6 +233,7 @@ class Memory:
             return array
         nbytes = max(buffer.nbytes, MIN_ARRAY_BYTES)
         if self.limit is not None and self._used + nbytes > self.limit and not self._counts(buffer):
+            self._await_count(nbytes)
             self.shed_for(nbytes)
             self._await_room_for(nbytes)
         with self._lock:
@@ -266,6 +270,12 @@ class Memory:
         entry.key, entry.nbytes = id(buffer), nbytes
         self._buffers[entry.key] = entry
         self._used += nbytes
+
+    def _await_count(self, nbytes: int) -> None:
+        """What was freed during a count goes only when that ends."""
+        if self.limit is not None and self._used + nbytes > self.limit:
+            with self.counting:
+                pass
 
     def _await_room_for(self, nbytes: int) -> None:
         def shortfall() -> int:

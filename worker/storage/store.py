@@ -155,9 +155,14 @@ class Store:
 
         self.memory.await_room(shortfall)
 
+    def is_alone(self, box: list[Any], key: Any = 0) -> bool:
+        """A slower `held_alone`, which somebody who is taking the task's figures cannot mislead."""
+        with self.memory.counting:
+            return held_alone(box, key)
+
     def writable(self, box: list[Any]) -> Any:
-        """`box[0]` if nobody else holds it, else a copy. It never waits, since a variable's lock may be held."""
-        if held_alone(box) or (self.memory.shed_for(box[0].nbytes) and held_alone(box)):
+        """`box[0]` if nobody else holds it, else a copy. It waits for no room: a variable's lock may be held."""
+        if held_alone(box) or self.is_alone(box) or (self.memory.shed_for(box[0].nbytes) and self.is_alone(box)):
             return box[0]
         if self.memory.limit is None and box[0].nbytes < wire.LARGE_BYTES:
             return box[0].copy("K")  # As in `Memory.track`, counting would take longer than the copy.
@@ -165,7 +170,9 @@ class Store:
             self.reserve(box[0].nbytes)
             return box[0].copy("K")
         with self.memory.waiting_with(None):
-            if sealed_alone(box):
+            with self.memory.counting:
+                is_sealed = sealed_alone(box)
+            if is_sealed:
                 box[0] = box[0].copy("K")
                 return self.memory.track(box[0])
             return self.memory.copy(box[0])
