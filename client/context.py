@@ -260,10 +260,13 @@ class Context:
 
     def is_alive(self, task: str | Device) -> bool:
         """Asks the task now."""
-        if self._follower is not None and task_name(*parse_task(task)) not in self._inside.dialled:
-            self._inside.check_open()
-            return task_name(*parse_task(task)) == self._inside.client.task
-        link = self._inside.link(task)
+        name = task_name(*parse_task(task))
+        try:
+            link = self._inside.link(name)
+        except InvalidArgumentError:
+            if self._follower is None:
+                raise
+            return False  # It has left the folder, or is yet to come.
         return link is None or self._inside.is_alive(link)
 
     def stats(self, task: str | Device | None = None) -> Stats:

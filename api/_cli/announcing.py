@@ -52,7 +52,7 @@ class Announcer:
             self._folder.provide_secrets(_new_secrets)
         self._credentials = Credentials.load(args.credentials) if self._has_own_secrets else self._folder.credentials()
         self._check_secrets()
-        self._dialer = Dialer(Access(token, self._credentials), _PROBE_TIMEOUT)
+        self._dialer = Dialer(Access(token and Access.checked_token(token), self._credentials), _PROBE_TIMEOUT)
         self._lock = threading.Lock()
         self._leaving, self._left = threading.Event(), threading.Event()
 

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import queue
 import threading
 import time
@@ -44,7 +45,7 @@ class _Lead:
     entry: Entry
     asking: Future[Verdict]
     asked: float
-    first_asked: float
+    stirred: float = -math.inf  # When the entry was last seen to change.
     verdict: Verdict | None = None  # The latest.
     is_reported: bool = False
 
@@ -58,6 +59,7 @@ class Follower:
         self._leads: dict[str, _Lead] = {}
         self._sightings: dict[Link, tuple[Entry | None, float]] = {}  # For one that is down: its entry, and since when.
         self._secrets = b""
+        self._newest = -math.inf  # The latest time on the entry of a worker that has answered.
         self._trouble: errors.Error | None = None  # Why the folder could not be read last time.
         self._turns_begun = self._turns_done = 0
         self._is_stopped, self._is_awaited = False, access is not None
@@ -115,12 +117,13 @@ class Follower:
         return sum(link.session.up for link in self._state.dialled.values())
 
     def _expected(self) -> bool:
-        """Whether one more may be about to answer. An entry that is much older than the newest gets little time."""
+        """Whether one more may be about to answer. An entry that is much older than a live one gets little time."""
         leads, links, now = list(self._leads.values()), self._state.dialled, time.monotonic()
-        newest = max((lead.entry.touched for lead in leads), default=0)
         for lead in leads:
-            is_stale = lead.entry.touched < newest - STALE and now > lead.first_asked + _BRIEF_WAIT
-            if not is_stale if lead.verdict is None else lead.verdict.state is State.UP:
+            if lead.verdict is None:
+                if lead.entry.touched > self._newest - STALE or now < lead.asked + _BRIEF_WAIT:
+                    return True
+            elif lead.verdict.state is State.UP or (lead.verdict.state is State.SILENT and now < lead.stirred + STALE):
                 return True
         return any(not (link.session.up or link.down) for link in links.values())
 
@@ -216,10 +219,14 @@ class Follower:
             if not entry.address or is_dialled:
                 continue
             if lead is None or lead.entry.incarnation != entry.incarnation:
-                lead = _Lead(entry, self._ask(entry), now, now)
+                lead = _Lead(entry, self._ask(entry), now)
             elif lead.asking.done():
                 is_alive = entry.touched != lead.entry.touched
                 lead.verdict = verdict = lead.asking.result()
+                if verdict.state is State.UP:
+                    self._newest = max(self._newest, entry.touched)
+                if is_alive:
+                    lead.stirred = now
                 is_amiss = verdict.state in (State.REFUSES, State.UNREACHABLE)
                 if is_alive and is_amiss and not lead.is_reported:
                     lead.is_reported = True

@@ -64,12 +64,13 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
-def write_new(path: Path, data: bytes) -> None:
-    """The file is private from its first moment, and on the server's disk by the end."""
+def write_new(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """The file is private from its first moment. Closing it takes it to an NFS server, but not yet to a disk."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class Folder:
@@ -139,7 +140,7 @@ class Folder:
         draft = self.path / f"{DRAFT}{new_id()}"
         with self.explained("make the secrets in"):
             try:
-                write_new(draft, make())
+                write_new(draft, make(), durable=True)
                 with contextlib.suppress(FileExistsError):
                     os.link(draft, self.secrets)
             finally:

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -124,9 +123,8 @@ def test_a_killed_worker_is_dropped_although_its_entry_stays(joiners, monkeypatc
 
 def test_dead_damaged_and_stray_entries_hold_nobody_up(pair, tmp_path):
     shutil.copytree(pair.path, path := tmp_path / "copy")
-    with refusing_address() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
+    with refusing_address() as closed:
         plant(path, "worker.2", closed)
-        plant(path, "worker.3", f"127.0.0.1:{mute.getsockname()[1]}", age=60)
         plant(path, "worker.4", pair.workers[0].address)
         plant(path, "worker.5", pair.workers[0].address, only_on="another host")
         for index, text in enumerate([b"", b"\xff\x00", b"[]", b'{"address": 5}', b"[" * 4000, b"null"], 6):
@@ -136,11 +134,18 @@ def test_dead_damaged_and_stray_entries_hold_nobody_up(pair, tmp_path):
         plant(path, "client.0", closed), plant(path, "worker.007", closed), (path / "worker.21").mkdir()
         for name in ("worker.22", ".nfs0001", "slurm-1.out", "worker.0/.DS_Store"):
             (path / name).write_text("stray")
-        began = time.monotonic()
-        with fh.connect(path, timeout=600, failure_timeout=600) as ctx:
-            assert (tasks_of(ctx), time.monotonic() - began < 60) == ([TASK_0, TASK_1], True)
+        with fh.connect(path, timeout=600, failure_timeout=6000) as ctx:
+            assert tasks_of(ctx) == [TASK_0, TASK_1]
         states = Joiners(path).status()[1]
-        assert list(states.values()) == ["up", "up", "down", "down", "down", "down"]
+        assert list(states.values()) == ["up", "up", "down", "down", "down"]
+
+
+def test_an_old_entry_whose_port_says_nothing_is_not_waited_for(pair, tmp_path):
+    shutil.copytree(pair.path, path := tmp_path / "copy")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        plant(path, "worker.2", f"127.0.0.1:{mute.getsockname()[1]}", age=60)
+        with fh.connect(path, timeout=600, failure_timeout=6000) as ctx:  # Either would outlast the test.
+            assert tasks_of(ctx) == [TASK_0, TASK_1]
 
 
 def test_an_entry_is_believed_only_of_the_process_that_wrote_it(pair, tmp_path):
@@ -203,6 +208,20 @@ def test_a_frozen_worker_keeps_its_name_and_its_data(joiners):
         frozen.send_signal(signal.SIGCONT)
         wait_until(lambda: ctx.is_alive(TASK_0))
         assert named.tolist() == [2, 2, 2]
+
+
+def test_a_silent_task_gives_way_with_a_warning_to_the_newcomer_that_has_its_name(joiners, caplog):
+    frozen = joiners.start()
+    with fh.connect(joiners.path, failure_timeout=2) as ctx:
+        named = fh.ones(3, device=TASK_0)
+        ctx.sync()
+        frozen.send_signal(signal.SIGSTOP)
+        joiners.entries()[TASK_0].path.unlink()
+        assert joiners.start().task == TASK_0
+        wait_until(lambda: ctx.is_alive(TASK_0))
+        with pytest.raises(fh.errors.StaleHandleError, match="replaced by the worker at"):
+            (named + 1).numpy()
+    assert [f"({frozen.address}) is silent" in text for text in warnings(caplog)] == [True]
 
 
 def test_a_worker_that_lost_its_name_hands_over_and_joins_again(joiners):

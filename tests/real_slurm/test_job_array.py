@@ -171,6 +171,16 @@ def test_a_job_array_joins_a_program_that_outlives_a_cancel_a_requeue_and_a_pree
     node.call(outlive_the_first_workers, tmp_path, timeout=350)
 
 
+def test_a_worker_is_warned_of_its_time_limit(node, tmp_path):
+    script, cluster = ROOT / "deploy/slurm/workers.sbatch", tmp_path / "cluster"
+    job = node.run("sbatch", "--parsable", f"--chdir={tmp_path}", "--output=out", "--array=0", script, cluster).strip()
+    until(lambda: (tmp_path / "out").exists() and " is ready at " in (tmp_path / "out").read_text())
+    node.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    until(lambda: not node.run("squeue", "--noheader"))  # It gives up well before the limit.
+    said = (tmp_path / "out").read_text()
+    assert ("STEP" in said, "TIME LIMIT" in said, list(cluster.glob("worker.*"))) == (True, False, [])
+
+
 def test_the_batch_script_runs_a_program_beside_its_workers(node, tmp_path):
     script, check = ROOT / "deploy/slurm/farhand.sbatch", ROOT / "deploy/check.py"
     node.run("sbatch", "--wait", f"--chdir={tmp_path}", "--output=out", "--ntasks=2", script, "python", check)
