@@ -42,7 +42,7 @@ Host bare
 # As Debian's, it sets up the PATH only for an interactive shell. Its banner is not UTF-8, and ends in no newline.
 _BASHRC = r"""
 printf 'Welcome to the lab \377\n{"number": 0}\nno newline'; echo 'Mind your quota' >&2
-case $- in *i*) PATH=$HOME/conda/bin:$PATH ;; esac
+case $- in *i*) PATH=$HOME/.hidden/bin:$PATH ;; esac
 """
 
 

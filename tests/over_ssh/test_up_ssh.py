@@ -195,6 +195,33 @@ def test_workers_end_when_the_launcher_falls_silent_and_return_with_it(lab):
             server.kill_all()
 
 
+def test_a_flood_of_logs_an_unread_terminal_and_a_held_gil_do_not_pass_for_silence(lab):
+    code = """
+import ctypes, farhand as fh
+
+def noisy():
+    for line in range(60_000):
+        print(line, "x" * 100)
+    print("y" * 300_000)
+    return ctypes.PyDLL(None).sleep(5)
+
+with fh.connect("cluster.json"):
+    print(int(fh.call(noisy, device="/job:worker/task:0")))
+"""
+    words = ("up", "--ssh", "a", "--allow-code", "--timeout", "4", "--out", "cluster.json")
+    with lab.start(sys.executable, "-m", "farhand", *words) as up:
+        try:
+            assert "ready" in up.stdout.readline()
+            workers = lab.a.running("worker")
+            assert run(lab, "-c", code) == (0, "0\n")
+            assert lab.a.running("worker") == workers
+        finally:
+            up.terminate()
+        assert up.wait(30) == 0
+        assert f"[a] 0 {'x' * 100}\n" in up.stderr.read()
+    lab.await_quiet(lab.machines)
+
+
 def test_options_and_odd_paths_reach_workers_that_share_their_hosts_cores(lab):
     odd = "my data; $(touch hit) 'x\" -"
     (lab.a.home / odd).mkdir()
@@ -241,6 +268,51 @@ def test_a_host_that_ssh_reaches_on_a_network_of_its_own_is_dialled_where_its_pe
         (lab.desk.home / "config").write_text("Host 127.0.0.1\n ProxyJump b\nHost *\n Include config\n")
         with lab.up("--ssh", f"ssh://lab@198.51.100.2:2300,{tunnel}", "--ssh-command", "ssh -F config") as up:
             assert up.ready() and hosts_of(lab) == [lab.a.address, lab.b.address]
+
+
+def test_a_host_behind_a_translated_address_is_dialled_there(lab):
+    private = "198.51.100.9"
+    with changed(lab.a, "address", private, "dev", "lo"), changed(lab.b, "route", private, "via", lab.a.address):
+        lab.a.serve_ssh(2302, address=private)
+        forwards = [f"-L{lab.b.address}:{port}:{private}:{port}" for port in (2302, 7000, 7001)]
+        keys = lab.desk.home / ".ssh"
+        login = ["-F", "none", "-i", keys / "id_ed25519", f"-oUserKnownHostsFile={keys}/known_hosts", "-p2222"]
+        gateway = lab.b.command("ssh", *login, *forwards, "lab@127.0.0.1", "echo; echo open; cat")
+        with subprocess.Popen(gateway, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
+            assert b"open\n" in iter(relay.stdout.readline, b"")
+            with lab.up("--ssh", f"ssh://lab@{lab.b.address}:2302", "--port", "7000") as up:
+                assert up.ready() and hosts_of(lab) == [lab.b.address]
+                assert f"--bind={private}:7000" in lab.a.running("worker")[0].words
+                assert run(lab, "-m", "farhand", "status", "cluster.json")[0] == 0
+                relay.terminate()
+
+
+def test_ipv6(lab):
+    with (
+        changed(lab.desk, "address", "2001:db8::1/64", "dev", "eth0", "nodad"),
+        changed(lab.a, "address", "2001:db8::2/64", "dev", "eth0", "nodad"),
+    ):
+        lab.a.serve_ssh(2301, address="[2001:db8::2]")
+        with lab.up("--ssh", "ssh://lab@[2001:db8::2]:2301") as up:
+            assert up.ready() and hosts_of(lab) == ["[2001:db8::2]"]
+            assert run(lab, "-m", "farhand", "status", "cluster.json")[0] == 0
+
+
+def test_a_master_connection_is_used_if_it_is_there_and_none_is_left(lab):
+    (lab.desk.home / "sharing").write_text(
+        "ControlMaster auto\nControlPersist yes\nControlPath master\nInclude config\n"
+    )
+    with lab.up("--ssh", "a", "--ssh-command", "ssh -F sharing") as up:
+        up.ready()
+    with lab.start("ssh", "-F", "sharing", "-o", "ControlPersist=no", "-N", "a") as master:
+        try:
+            wait_until((lab.desk.home / "master").exists)
+            with lab.up("--ssh", "a", "--ssh-command", "ssh -F sharing -o PubkeyAuthentication=no") as up:
+                assert up.ready().end(signal.SIGINT) == 0
+                lab.await_quiet([lab.a], "farhand")
+                master.terminate()
+        finally:
+            master.kill()
 
 
 def test_hosts_that_ssh_cannot_enter_are_each_named_with_their_cure(lab):
@@ -290,7 +362,7 @@ def install(path, script):
 
 
 @pytest.mark.skipif(sys.prefix == sys.base_prefix, reason="only a virtual environment can be hidden from a host")
-@pytest.mark.parametrize("folder", [".local", "conda"])
+@pytest.mark.parametrize("folder", ["my env", ".hidden"])
 def test_farhand_is_sought_in_the_usual_places_and_on_an_interactive_shells_path(lab, folder):
     uncover = f'umount -n {shlex.quote(sys.prefix)} && exec {shlex.quote(sys.executable)} -m farhand "$@"'
     install(lab.c.home / folder / "bin" / "farhand", f'exec unshare --mount sh -c {shlex.quote(uncover)} sh "$@"')
@@ -322,10 +394,11 @@ def test_a_closed_data_port_is_only_a_warning(lab):
     ("words", "problem"),
     [
         (["--data-dir", "only-on-a"], f"b could not start {TASK_1}: the data folder 'only-on-a' does not exist"),
-        (["--cpus", "9999"], "a --cpus: this process may not use CPU 9999"),
+        (["--cpus", "9999"], "a refuses --cpus: this process may not use CPU 9999"),
         (["--port", "2222"], "b cannot listen: port 2222 is already in use. Stop what holds it"),
+        (["--ssh", "c:1000"], "too few for 1000 workers. Ask for fewer, or write ssh://c:1000"),
     ],
-    ids=["data folder", "cpus", "port"],
+    ids=["data folder", "cpus", "port", "slots"],
 )
 def test_what_one_host_refuses_stops_them_all(lab, words, problem):
     (lab.a.home / "only-on-a").mkdir(exist_ok=True)

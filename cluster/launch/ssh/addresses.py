@@ -44,7 +44,7 @@ async def find_address(
     async def attempt(address: str) -> _Trial:
         bound = await own.ask("greet", address=address, ports=dialled, word=word)
         targets = [(address, port, word) for port in dialled]
-        found = await asyncio.gather(probe(targets), *(peer.ask("probe", targets=targets) for peer in peers.values()))
+        found = await asyncio.gather(probe(targets), *(_probe_from(peer, targets) for peer in peers.values()))
         problems = [
             _in_words(join_address(address, port), dict(zip(["this machine", *peers], causes, strict=True)))
             for port, *causes in zip(dialled, *found, strict=True)
@@ -68,6 +68,13 @@ async def find_address(
         "address=ADDRESS' if it has a better address. If a jump host is the only way in, run this command and your "
         "program on one of the hosts."
     )
+
+
+async def _probe_from(peer: Connection, targets: list[tuple[str, int, str]]) -> list[str | None]:
+    try:
+        return list(await peer.ask("probe", targets=targets))
+    except HostError as error:  # It is the peer's, and must not pass for the dialled host's.
+        return [f"the former {error}"] * len(targets)
 
 
 async def _candidates(host: Host, connections: dict[Host, Connection], login: Login) -> AsyncIterator[list[str]]:

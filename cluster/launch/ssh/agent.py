@@ -90,7 +90,7 @@ class Agent:
         try:
             cpus = parse_cpus(given["--cpus"]) if "--cpus" in given else None
         except ValueError as error:
-            raise ValueError(f"--cpus: {error}") from None
+            raise ValueError(f"refuses --cpus: {error}") from None
         if "--threads" not in given and (threads := fair_share(sharing, cpus)):
             self._options.append(f"--threads={threads}")
         for option, value in options:

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 import signal
 import time
 from collections.abc import AsyncIterator, Callable
@@ -19,6 +20,7 @@ from farhand.cluster.launch.ssh.login import LOGGED_IN, Login
 _LOGIN_SECONDS = 60.0  # A login script, and Python on a network's disk, can be slow.
 _CLOSE_SECONDS = 3.0
 _KEPT_LINES = 200
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 class HostError(Exception):
@@ -125,6 +127,7 @@ class Connection:
     async def _read_log(self, stream: asyncio.StreamReader) -> None:
         """Until the agent answers, these are banners or ssh's complaints. After that they are the workers' lines."""
         async for line in _lines(stream):
+            self._heard = time.monotonic()  # ssh carries both streams in one queue, where a heartbeat may be far back.
             if self.facts:
                 self._show(f"[{self._host}] {_text(line)}")
             elif text := _text(line):
@@ -159,5 +162,4 @@ async def _lines(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
 
 def _text(line: bytes) -> str:
     """Without the control characters by which a line could hide its host's name, or command the terminal."""
-    text = line.decode(errors="replace").rstrip()
-    return "".join(each if each.isprintable() or each == "\t" else " " for each in text)
+    return _CONTROL.sub(" ", line.decode(errors="replace").rstrip())

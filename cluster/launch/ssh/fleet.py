@@ -120,11 +120,9 @@ class Fleet:
     async def _log_in(self, site: _Site) -> None:
         await site.connection.open(self._turn)
         host, cores = site.host, site.connection.facts["cores"]
-        if host.slots > max(16, 2 * cores):
-            raise HostError(
-                f"has {cores} cores, too few for {host.slots} workers. "
-                f"If {host.slots} is a port for ssh, write ssh://{host.name}:{host.slots}"
-            )
+        if len(site.tasks) > max(16, 2 * cores):
+            hint = f", or write ssh://{host.name}:{host.slots} if that is a port for ssh" if host.slots > 16 else ""
+            raise HostError(f"has {cores} cores, too few for {len(site.tasks)} workers. Ask for fewer{hint}")
         try:
             site.ports = await site.connection.ask("reserve", ports=site.ports)
         except Dropped:

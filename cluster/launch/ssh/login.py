@@ -17,7 +17,7 @@ from farhand.protos.version import VERSION
 LOGGED_IN = "farhand: logged in"
 _TRIED, _NONE_FITS = "farhand: tried ", "farhand: none fits"
 _CONNECT_SECONDS = 10
-_ENVIRONMENTS = (".local", "farhand-env", ".venv", "venv", "farhand/.venv", "miniforge3", "miniconda3", "anaconda3")
+_ENVIRONMENTS = (".local", ".venv", "*", "*/.venv", "*/envs/*", ".conda/envs/*", ".virtualenvs/*")
 
 # sh reads all of this before it runs any, so what follows on stdin is left for the agent.
 _SCRIPT = """{{
@@ -43,17 +43,24 @@ _ASK_THE_LOGIN_SHELL = (
     """ | grep '^/.*/farhand$' | tail -n 1)\""""
 )
 
-_REFUSALS = {
-    "IDENTIFICATION HAS CHANGED": "shows another host key than the one that ssh knows",
-    "Host key verification failed": "has a host key that ssh does not know",
-    "Permission denied|Too many authentication failures": "refuses your ssh key",
-    "Could not resolve hostname": "is a name that ssh cannot resolve",
-}
-_CURES = (
-    "If you know why it changed, remove the old one with 'ssh-keygen -R'.",
-    "Run '{ssh}' once, and accept it.",
-    "'{ssh}' must log in without asking anything: install your key with ssh-copy-id, or unlock it with ssh-add.",
-    "Check its spelling, or give it a HostName in ~/.ssh/config.",
+# What ssh says, what that means, and the cure.
+_REFUSALS = (
+    (
+        "IDENTIFICATION HAS CHANGED",
+        "shows another host key than the one that ssh knows",
+        "If you know why it changed, remove the old one with 'ssh-keygen -R'.",
+    ),
+    ("Host key verification failed", "has a host key that ssh does not know", "Run '{ssh}' once, and accept it."),
+    (
+        r"Permission denied \(|Too many authentication failures",
+        "refuses your ssh key",
+        "'{ssh}' must log in without asking anything: install your key with ssh-copy-id, or unlock it with ssh-add.",
+    ),
+    (
+        "Could not resolve hostname",
+        "is a name that ssh cannot resolve",
+        "Check its spelling, or give it a HostName in ~/.ssh/config.",
+    ),
 )
 
 
@@ -85,8 +92,8 @@ class Login:
             own = [sys.executable]
             with contextlib.suppress(ValueError, RuntimeError):
                 own.append(f"~/{Path(sys.executable).relative_to(Path.home())}")
-            usual = [*own, "farhand", "python3", *(f"~/{folder}/bin/farhand" for folder in _ENVIRONMENTS)]
-            places = [*(f"place {_quoted(place)}" for place in usual), _ASK_THE_LOGIN_SHELL]
+            usual = [*map(_quoted, own), "farhand", "python3", *(f'"$HOME"/{x}/bin/farhand' for x in _ENVIRONMENTS)]
+            places = [f'for each in {" ".join(usual)}; do place "$each"; done', _ASK_THE_LOGIN_SHELL]
         marks = {"logged_in": LOGGED_IN, "tried": _TRIED, "none_fits": _NONE_FITS}
         return os.fsencode(_SCRIPT.format(protocol=PROTOCOL, places="\n".join(places), **marks))
 
@@ -101,7 +108,7 @@ class Login:
         said = (telling or complaints or [line for line in printed if line != LOGGED_IN] or ["no answer"])[-1][:300]
         if LOGGED_IN in printed:
             return f"let ssh in, but farhand did not start there ({said}). Try it by hand, or give --remote-python."
-        for (pattern, problem), cure in zip(_REFUSALS.items(), _CURES, strict=True):
+        for pattern, problem, cure in _REFUSALS:
             if any(re.search(pattern, line) for line in complaints):
                 return f"{problem} ({said.rstrip('.')}). {cure.format(ssh=ssh)}"
         cure = f"Check that it is up, and that '{ssh} true' works."
