@@ -19,7 +19,7 @@ if [ $# = 0 ]; then
     exit 2
 fi
 
-# Slurm kills what is left of a job when this shell ends, so the shell outlives the signal and waits for the worker.
+# A cancel signals this shell too. It stays for as long as the worker drains, so that the job does.
 trap : TERM
 
 # The worker is a step because the warnings of preemption and of the time limit go to steps alone.
