@@ -1,6 +1,6 @@
 """Checks what an open dashboard costs a job, with the browser on the same cores. Exits with 1 on a miss.
 
-    python benchmarks/dashboard.py [large] [small]
+    python benchmarks/dashboard.py [idle] [large] [small]
 
 Each round runs the job for a few seconds with a page open and as long with no dashboard, in alternating order. It needs
 chromium and chromedriver on the PATH, and about three minutes.
@@ -87,6 +87,30 @@ def cost(title: str, prepare: Callable[[fh.Pool], Callable[[], Any]]) -> Line:
     return Line(f"{title}: % slower with a page", middle, TARGET, detail)
 
 
+def idle() -> Iterator[Line]:
+    """All the processor time that watching takes. Unlike a job's time, it is hardly touched by noise."""
+    with chromium() as browser, fh.LocalCluster({"worker": FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
+        kept = [fh.ones(1 << 18, device=ctx.pool()) for _ in range(20)]
+        groups = [[psutil.Process()], [psutil.Process(cluster.pid(task)) for task in kept[0].device.tasks]]
+
+        def shares() -> list[float]:
+            time.sleep(4)
+            readings = []
+            for pause in (20, 0):
+                own = [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
+                readings.append([*own, sum(browser_seconds(browser).values())])
+                time.sleep(pause)
+            return [100 * (after - before) / 20 for before, after in zip(*readings, strict=True)]
+
+        with contextlib.closing(of_context(state_of(ctx))) as dashboard:
+            fill_charts(dashboard)
+            browser.get(dashboard.serve(0))
+            time.sleep(10)  # The browser's own start has to end first.
+            client, workers, page = shares()
+    detail = f"of one core: client {client:.1f}%, workers {workers:.1f}%, browser {page:.1f}%"
+    yield Line("watching: % of two cores", (client + workers + page) / 2, TARGET, detail)
+
+
 def large() -> Iterator[Line]:
     """The workers keep both cores busy."""
     yield cost("large ops", lambda pool: on(pool, formula, data=0.5))
@@ -112,4 +136,4 @@ if __name__ == "__main__":
     if not all(programs()):
         print("Not run, since it needs chromium and chromedriver on the PATH")
     else:
-        report(__doc__, large, small)
+        report(__doc__, idle, large, small)

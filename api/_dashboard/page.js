@@ -47,10 +47,11 @@ function folded(id, rows, draw, few = FEW_ROWS) {
   return [shown.length > 0 && draw(shown), rows.length > few && element("button", words)];
 }
 
-// Each task's share of something, side by side.
+// A column for each task, as high as its share of something.
 function strip(spread, unit) {
-  const part = ([task, amount]) => element("i", { style: `flex-grow:${amount}`, title: `${brief(task)}: ${count(amount, unit)}` });
-  return element(spread.length > 32 ? "span.strip.dense" : "span.strip", spread.filter(([, amount]) => amount).map(part));
+  const most = d3.max(spread, ([, amount]) => amount) || 1;
+  const part = ([task, amount]) => element("i", { style: `--full:${Math.ceil((100 * amount) / most)}%`, title: `${brief(task)}: ${count(amount, unit)}` });
+  return element(spread.length > 12 ? "span.strip.dense" : "span.strip", spread.map(part));
 }
 
 function range(amounts, unit) {

@@ -53,7 +53,7 @@ class Program:
 
     def picture(self, tasks: dict[str, Row]) -> Row:
         """It also corrects the tasks' rows with what the context knows."""
-        context, seconds, gathers = self._context, self.journal.seconds.copy(), self.journal.gathers.copy()
+        seconds, gathers = self.journal.seconds.copy(), self.journal.gathers.copy()
         sites = Counter[int]()
         for link in self._links().values():
             if (row := tasks.get(link.task)) is None:
@@ -66,7 +66,7 @@ class Program:
                 row["state"] = "waiting"
             elif link.down and session.places and row["state"] not in ("refused", "mismatch"):
                 row |= {"state": "down", "problem": str(link.problem), "cpu": None, "ops": None}
-            elif link in context.departing and row["state"] == "up":
+            elif link in self._context.departing and row["state"] == "up":
                 row["state"] = "draining"
         return {
             **self._work(),
@@ -82,11 +82,14 @@ class Program:
                 for (op, site), (count, nbytes) in heapq.nlargest(MAX_ROWS, gathers.items(), key=lambda x: x[1][1])
             ],
             "tensors": self._tensors,
-            "pools": [_pool(pool) for pool in context.pools.values() if isinstance(pool, PoolPlace)],
+            "pools": list(map(_pool, self._pools())),
         }
 
     def _links(self) -> dict[str, Link]:
         return {link.task: link for link in (*self._context.departing, *self._context.dialled.values())}
+
+    def _pools(self) -> list[PoolPlace]:
+        return [pool for pool in self._context.pools.values() if isinstance(pool, PoolPlace)]
 
     def _work(self) -> Row:
         now, left, falling = time.monotonic(), progress.work_left(self._context), self._falling
@@ -102,7 +105,8 @@ class Program:
     def _count(self) -> None:
         began = time.thread_time()
         try:
-            self._tensors = _summary(tensors_of(self._context))
+            teams = {pool.name: pool.driver.tasks.names() for pool in self._pools()}
+            self._tensors = _summary(tensors_of(self._context), teams)
         finally:
             self._count_at = time.monotonic() + max(_COUNT_EVERY, (time.thread_time() - began) / _COUNT_SHARE)
 
@@ -113,7 +117,7 @@ def _line(text: str) -> Row:
     return {"path": text, "line": os.path.basename(text), "code": code.strip()[:_MAX_CODE]}
 
 
-def _summary(tensors: list[TensorInfo]) -> Row:
+def _summary(tensors: list[TensorInfo], teams: dict[str, list[str]]) -> Row:
     """Those that one line has made alike share a row. Views hold nothing of their own, so they get none."""
     groups: dict[object, list[TensorInfo]] = {}
     for x in tensors:
@@ -127,12 +131,16 @@ def _summary(tensors: list[TensorInfo]) -> Row:
         "views": sum(x.is_view for x in tensors),
         "lost": sum(len(group) for _, group in sizes if group[0].is_lost),
         "kinds": len(sizes),
-        "rows": [_tensor(group[0], len(group)) for _, group in heapq.nlargest(MAX_ROWS, sizes, key=lambda x: x[0])],
+        "rows": [
+            _tensor(group[0], len(group), teams) for _, group in heapq.nlargest(MAX_ROWS, sizes, key=lambda x: x[0])
+        ],
     }
 
 
-def _tensor(x: TensorInfo, count: int) -> Row:
-    runs = itertools.groupby(x.blocks, key=lambda block: block[0])
+def _tensor(x: TensorInfo, count: int, teams: dict[str, list[str]]) -> Row:
+    rows = Counter(dict.fromkeys(teams.get(str(x.device), ()) if x.blocks else (), 0))  # Some may have no block.
+    for task, start, stop in x.blocks:
+        rows[task] += stop - start
     return _line(x.line) | {
         "op": x.op,
         "count": count,
@@ -141,7 +149,7 @@ def _tensor(x: TensorInfo, count: int) -> Row:
         "bytes": None if x.nbytes is None else count * x.nbytes,
         "device": str(x.device),
         "axis": x.axis,
-        "spread": [(task, sum(stop - start for _, start, stop in run)) for task, run in runs],
+        "spread": list(rows.items()),
         "lost": x.is_lost,
     }
 

@@ -90,6 +90,9 @@ def test_a_job_through_a_kill_a_recovery_and_its_end(page):
         assert count(page, "#memory-chart .mark.bad") == count(page, "#memory-chart .mark.good") == 1
         assert page.execute_script("return document.querySelector('.series.held').getBBox().height") > 0
         photograph(page, "recovered")
+        for width in (360, 600, 800, 1060, 1280):
+            dress(page, width=width)
+            wait_until(lambda: fits(page))
 
         cluster.restart(TASK_2)
         shows(page, "#tasks-answer", "3 of 3 up")
