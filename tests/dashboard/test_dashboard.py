@@ -1,5 +1,6 @@
 """The dashboard's server and its figures. `make test-browser` tests the page."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -10,6 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
+from unittest import mock
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -21,6 +23,12 @@ import farhand as fh
 from farhand._dashboard import board, program, server
 from farhand.client.context import state_of
 from farhand.client.events import journal
+from farhand.cluster.security.access import Access
+from farhand.cluster.transport.channels import Dialer
+from farhand.protos import wire
+from farhand.protos.worker_pb2 import Report
+from farhand.worker.sessions.session import Session
+from farhand.worker.storage.task import Task
 
 from faults import Background, connect
 from support import TASK_0, TASK_1, TASK_2, here, run_python, wait_until
@@ -149,6 +157,23 @@ def test_queued_work_and_its_line_are_seen_while_a_task_is_held(workers, gate):
         gate.open()
         ctx.sync()
         seen(url, lambda state: state["program"]["left"] == 0 and not state["program"]["running"])
+
+
+def test_a_tasks_last_word_on_its_line_leaves_even_if_it_meets_an_answer():
+    async def reports():
+        session = Session(b"key", Task(TASK_0), Dialer(Access(None), 10), {})
+        try:
+            session.attach(mock.Mock(write=(write := mock.AsyncMock())))
+            session._was_busy = True
+            session._publish(b"answers", Report(done=1))
+            session._beat()
+            session.writer._writing = False
+            await session.writer.flush()
+        finally:
+            session.close()
+        return [wire.split(call.args[0], Report)[1] for call in write.call_args_list]
+
+    assert [report.activity.site for report in asyncio.run(reports()) if report.HasField("activity")] == [0]
 
 
 def test_tensors_blocks_and_gathers(ctx):

@@ -183,7 +183,7 @@ class Session:
         report = Report(number=taken[0], failed_copies=progress.failed_copies, sheddings=progress.sheddings)
         if self._answers.all_taken:
             report.MergeFrom(progress)
-        return SPARE.cover(wire.frame, taken[1], report), self._answers.all_taken
+        return SPARE.cover(wire.frame, taken[1], report), self._answers.all_taken and self._activity is None
 
     async def offer(self, pin: int) -> list[encoding.Item] | None:
         """What was sent under `pin`, once it has been. None if the session ends first."""
@@ -222,7 +222,7 @@ class Session:
         done, (left, site) = self.runner.done, self.runner.executor.activity()
         is_busy = bool(self.backlog or left)
         if (is_busy or self._was_busy) and self.writer is not None:
-            self._activity = Activity(batch=done + bool(self.backlog and left), left=left, site=site)
+            self._activity = Activity(batch=done + bool(self.backlog and left), left=left, site=site * is_busy)
             self.writer.wake(last=False)
         self._was_busy = is_busy
         return is_busy
