@@ -6,20 +6,29 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from farhand.cluster.specs.spec import ClusterSpec
 from farhand.protos.errors import InvalidArgumentError
 
 
-def check_destination(out: Path) -> None:
+def check_destination(out: Path, inputs: Iterable[str | None], *, with_credentials: bool) -> None:
+    """`inputs` are the paths of the files that the command reads."""
     if not out.parent.is_dir():
         raise InvalidArgumentError(f"cannot write {out}: the folder {out.parent} does not exist. Create it first.")
     if not os.access(out.parent, os.W_OK):
         raise InvalidArgumentError(f"cannot write {out}: the folder {out.parent} is not writable. Choose another.")
     if out.exists() and not out.is_file():
         raise InvalidArgumentError(f"cannot write {out}: it is not a plain file. Give --out a file's name.")
+    token, pem = (out.with_name(f"{out.name}.{suffix}") for suffix in ("token", "pem"))
+    own = {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}
+    for path in (out, token, *[pem] * with_credentials):
+        # Credentials that an earlier run has left are never without their token.
+        if path.exists() and (os.path.realpath(path) in own or (path == pem and not token.exists())):
+            raise InvalidArgumentError(
+                f"--out {out} would replace {path}, and remove it at the end. Give --out another name."
+            )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -13,6 +14,7 @@ from farhand._cli.cluster_file import check_destination, published
 from farhand._cli.options import add_worker_options, cpu_list, port_number, seconds
 from farhand._cli.signals import StopSignal, outlive_warnings
 from farhand.cluster.launch.local import LocalCluster, ended_tasks
+from farhand.cluster.security.credentials import ENVIRONMENT_VARIABLE
 from farhand.protos.errors import InvalidArgumentError
 
 _SSH_ONLY = ("remote_python", "ssh_command", "port", "timeout")
@@ -52,9 +54,11 @@ def run(args: argparse.Namespace) -> int:
     jobs = dict(args.jobs)
     if len(jobs) < len(args.jobs):
         raise InvalidArgumentError("a job is given twice. Give each one count, as in ps=1 worker=2.")
-    check_destination(args.out)
+    is_remote = args.ssh is not None or args.hostfile is not None
+    inputs = args.hostfile, args.credentials or os.environ.get(ENVIRONMENT_VARIABLE, "").strip()
+    check_destination(args.out, inputs, with_credentials=is_remote)
     outlive_warnings()
-    if args.ssh is not None or args.hostfile is not None:
+    if is_remote:
         from farhand._cli import up_ssh
 
         return up_ssh.run(args, jobs)

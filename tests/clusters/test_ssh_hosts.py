@@ -140,3 +140,26 @@ def test_bad_usage_gets_one_line(words, problem, tmp_path, monkeypatch, capsys):
         sys.exit(main(["up", "--out", "c.json", *(["--ssh-command", "false"] if "--ssh" in words else []), *words]))
     [line] = capsys.readouterr().err.splitlines()
     assert problem in line
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["c.pem"], ["--ssh", "a", "--out", "c"]),
+        (["c.pem", "c.token"], ["--ssh", "a", "--out", "c", "--credentials", "./c.pem"]),
+        (["c.pem"], ["--ssh", "a", "--out", "c.pem", "--credentials", "c.pem"]),
+        (["hosts"], ["--hostfile", "hosts", "--out", "hosts"]),
+    ],
+)
+def test_the_users_own_files_are_not_written_over(files, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("farhand._cli.up.outlive_warnings", lambda: None)
+    for name in files:
+        main(["keygen", name]) if name.endswith(".pem") else (tmp_path / name).write_text("a\n")
+    assert main(["up", "--ssh-command", "false", *words]) == 1
+    assert f"would replace {files[0]}, and remove it at the end. Give --out another name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", [r"a user=CAMPUS\me", r"a user='CAMPUS\me'"])
+def test_a_domains_backslash_stays_in_a_users_name(text):
+    assert parse_hosts(text) == [Host("a", r"CAMPUS\me")]

@@ -90,8 +90,10 @@ def assign(hosts: list[Host], jobs: Mapping[str, int]) -> dict[Host, list[str]]:
 
 def _words(line: str) -> list[str]:
     line = re.sub(r"[\s\x1a\u200b\ufeff]+", " ", line)
+    lexer = shlex.shlex(re.sub(r" ?= ?", "=", line), posix=True)
+    lexer.whitespace_split, lexer.escape = True, ""  # A backslash belongs to a name, as in DOMAIN\user.
     try:
-        words = shlex.split(re.sub(r" ?= ?", "=", line), comments=True)
+        words = list(lexer)
     except ValueError:
         raise InvalidArgumentError(f"{line.strip()[:80]!r} has a quote that is not closed.") from None
     return [word for whole in words for word in ([whole.strip(",")] if "=" in whole else whole.split(",")) if word]
