@@ -11,7 +11,7 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -31,7 +31,7 @@ from farhand.client.values import client_place
 from farhand.client.values.client_place import CLIENT, ClientPlace
 from farhand.client.values.signatures import MAX_ATTRIBUTE_BYTES
 from farhand.client.values.value import next_id
-from farhand.cluster.joining.folder import Folder, folder_in
+from farhand.cluster.joining.folder import folder_in
 from farhand.cluster.launch.local import LocalCluster, access_to, follow, unfollow
 from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import CredentialsPath
@@ -123,9 +123,8 @@ def connect(
     context = Context(inside, cluster if isinstance(cluster, LocalCluster) else None, timeout)
     try:
         if folder is not None:
-            context._follow(folder, functools.partial(folder.access, token, credentials)).await_tasks(
-                min_tasks, timeout
-            )
+            context._follow(follower := Follower(inside, folder, functools.partial(folder.access, token, credentials)))
+            follower.await_tasks(min_tasks, timeout)
         elif min_tasks is None:
             membership.update(inside, description, timeout)
         else:
@@ -172,6 +171,7 @@ class Context:
     def __init__(self, inside: ContextState, followed: LocalCluster | None, timeout: float) -> None:
         self._inside, self._followed, self._timeout = inside, followed, timeout
         self._follower: Follower | None = None
+        self._updating = threading.Lock()  # One update at a time may replace that.
         self._ops_before = client_place.counters.ops_run
         self._dashboard: Dashboard | None = None
         self._showing = threading.Lock()  # Guards that.
@@ -210,20 +210,22 @@ class Context:
         moved their blocks off the tasks that leave, and raises if one cannot. A folder of workers is followed from then
         on, until the next update. A context that follows one and is given no other just catches up with it.
         """
-        inside, follower, folder = self._inside, self._follower, folder_in(cluster)
+        inside, folder = self._inside, folder_in(cluster)
         inside.check_open()
         limit = inside.dialer.failure_timeout if timeout is None else seconds("timeout", timeout)
-        if follower is not None and (cluster is None or (folder is not None and folder.is_same(follower.folder))):
-            return follower.await_tasks(None, limit)
-        description = _describe(cluster) if folder is None else alive_in(folder, inside.dialer, limit)
-        followed = None if follower is None else follower.folder
-        try:
-            self._unfollow()
-            membership.update(inside, description, limit)
-            followed = folder
-        finally:
-            if followed is not None and not inside.closed:
-                self._follow(followed)
+        with self._updating:
+            follower = self._follower
+            if follower is not None and (cluster is None or (folder is not None and folder.is_same(follower.folder))):
+                return follower.await_tasks(None, limit)
+            description = _describe(cluster) if folder is None else alive_in(folder, inside.dialer, limit)
+            successor = None if follower is None else follower.anew()
+            try:
+                self._unfollow()
+                membership.update(inside, description, limit)
+                successor = None if folder is None else Follower(inside, folder)
+            finally:
+                if successor is not None and not inside.closed:
+                    self._follow(successor)
 
     def sync(self, timeout: float | None = None, *, progress: bool = False) -> None:
         """Waits for all that was issued, and raises a failed variable update that nobody has seen.
@@ -373,10 +375,9 @@ class Context:
     def _repr_html_(self) -> str:
         return html.of_context(self._inside)
 
-    def _follow(self, folder: Folder, access: Callable[[], Access] | None = None) -> Follower:
-        self._follower = follower = Follower(self._inside, folder, access)
+    def _follow(self, follower: Follower) -> None:
+        self._follower = follower
         follower.start()
-        return follower
 
     def _unfollow(self) -> None:
         if (follower := self._follower) is not None:

@@ -67,8 +67,8 @@ def run(args: argparse.Namespace) -> int:
         findings = [again.get(finding.task, finding) for finding in findings]
     while True:
         text = json.dumps([_record(finding) for finding in findings]) if args.json else _table(findings)
-        if not findings and not args.json:
-            text = f"No worker has an entry in {roll.folder}. Start one with 'farhand worker --join {roll.folder}'."
+        if not findings and not args.json and roll.folder is not None:
+            text = f"No worker has an entry in {roll.folder}. Start one with `{roll.folder.join_command}`."
         if args.watch and not args.json:
             text = _CLEAR_SCREEN + text if sys.stdout.isatty() else text + "\n"
         print(text, flush=True)

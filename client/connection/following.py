@@ -67,6 +67,12 @@ class Follower:
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="farhand-follower", daemon=True)
 
+    def anew(self) -> Follower:
+        """One to go on where this has stopped."""
+        follower = Follower(self._state, self.folder, self._access)
+        follower._is_awaited = False
+        return follower
+
     def start(self) -> None:
         self._state.is_open_ended = True
         uninterrupted(self._thread.start)
@@ -109,7 +115,7 @@ class Follower:
         if (obstacle := self._obstacle(count)) is not None:
             raise obstacle
         if self._up() < (1 if count is None else count):
-            cure = f"Start some with 'farhand worker --join {self.folder}'"
+            cure = f"Start some with `{self.folder.join_command}`"
             cure += ", and pass min_tasks to wait for them" if count is None else ", or lower min_tasks"
             raise membership.NotReachedInTimeError(f"too few workers in {self.folder}: {self._tally(count)}. {cure}")
 
@@ -247,6 +253,8 @@ class Follower:
         for task, link in links.items():
             if link.down:
                 entry, (seen, since) = entries.get(task), self._sightings.get(link, (None, now))
+                if entry is not None and entry.address not in ("", link.address):  # Its successor's.
+                    entry = None
                 sightings[link] = entry, since = entry, since if entry == seen else now
                 if link.is_refused or link.session.is_draining:
                     is_gone = entry is None or now > since + STALE
@@ -278,7 +286,7 @@ def alive_in(folder: Folder, dialer: Dialer, timeout: float) -> Description:
             f"the workers in {folder} do not take this context's secrets, which cannot change. Open another context "
             "with fh.connect"
         )
-    raise errors.UnavailableError(f"no worker in {folder} answers. Start some with 'farhand worker --join {folder}'")
+    raise errors.UnavailableError(f"no worker in {folder} answers. Start some with `{folder.join_command}`")
 
 
 def _port(address: str) -> tuple[str, int]:

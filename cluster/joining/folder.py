@@ -81,6 +81,10 @@ class Folder:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def join_command(self) -> str:
+        return f"farhand worker --join {shlex.quote(str(self.path))}"
+
     def is_same(self, other: Folder) -> bool:
         return os.path.realpath(self.path) == os.path.realpath(other.path)
 

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import shlex
 import shutil
 import signal
 import socket
@@ -15,9 +17,11 @@ from joiners import FARHAND, Joiners, backdate, plant
 
 import farhand as fh
 from farhand.client.connection import following
+from farhand.client.pool.place import PoolPlace
 from farhand.cluster.joining.folder import ABANDONED, Folder
 
-from support import PS, TASK_0, TASK_1, TASK_2, refusing_address, wait_until
+from faults import Background
+from support import PS, TASK_0, TASK_1, TASK_2, refusing_address, run_python, wait_until
 
 DATA = np.random.default_rng(0).normal(size=(300, 40))
 
@@ -290,3 +294,52 @@ def test_status_watches_workers_come(joiners):
             assert (row["task"], row["state"], row["address"]) == (TASK_0, "up", worker.address)
         finally:
             watch.kill()
+
+
+def test_a_dead_task_is_dropped_although_a_worker_with_new_secrets_keeps_its_name_fresh(joiners):
+    first = joiners.start()
+    with fh.connect(joiners.path) as ctx:
+        first.send_signal(signal.SIGSTOP)
+        shutil.rmtree(joiners.path)
+        assert joiners.start().task == TASK_0
+        first.end()
+        wait_until(lambda: ctx.is_alive(TASK_0), timeout=20)
+
+
+def test_a_context_still_takes_the_folders_secrets_after_an_update_that_failed(joiners):
+    with fh.connect(joiners.path, min_tasks=0) as ctx, refusing_address() as closed:
+        with pytest.raises(fh.errors.UnavailableError):
+            ctx.update_cluster({"worker": [closed]}, timeout=0.1)
+        joiners.start()
+        wait_until(lambda: ctx.is_alive(TASK_0), timeout=20)
+
+
+def test_following_goes_on_after_a_pool_has_refused_to_let_a_task_go(joiners, monkeypatch, caplog):
+    first, _ = (joiners.start("--drain", 600, "--memory-limit", "5MiB") for _ in range(2))
+    data = np.arange(2.0**20)
+    with fh.connect(joiners.path) as ctx:
+        x = fh.asarray(data, device=(pool := ctx.pool(tolerate=0)))
+        ctx.sync()
+        with monkeypatch.context() as patch:
+            patch.setattr(PoolPlace, "needs", lambda *_: False)  # As if it had turned to the task after saying so.
+            first.terminate()
+            wait_until(lambda: any("task:0 stays" in text for text in warnings(caplog)))
+        joiners.start()
+        assert (first.wait(30), pool.tasks) == (0, [TASK_1, TASK_2])
+        np.testing.assert_array_equal(x.numpy(), data)
+
+
+def test_the_command_that_a_message_gives_can_be_pasted(ctx, tmp_path):
+    (path := tmp_path / "my run; $x").mkdir(0o700)
+    command = f"farhand worker --join {shlex.quote(str(path))}"
+    for attempt in (fh.connect, ctx.update_cluster):
+        with pytest.raises(fh.errors.UnavailableError, match=re.escape(command)):
+            attempt(path)
+    assert command in run_python("-m", "farhand", "status", path).stdout
+
+
+def test_updates_from_several_threads_leave_one_follower(pair):
+    with fh.connect({}, credentials=pair.path / "cluster.pem") as ctx:
+        for update in [Background(ctx.update_cluster, pair.path) for _ in range(4)]:
+            update.result()
+        assert sum(thread.name == "farhand-follower" for thread in threading.enumerate()) == 1
