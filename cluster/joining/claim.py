@@ -125,10 +125,11 @@ def _clear(folder: Folder, wanted: str | None, dialer: Dialer) -> None:
         elif is_due and state not in (State.UP, State.DRAINING) and (state is State.UNREACHABLE or age > ABANDONED):
             _log.warning("%s has given no sign of life for %.0f s, so its name is free again", entry.task, age)
             _remove(entry.path)
-    for draft in (*folder.path.glob(f"{DRAFT}*"), *folder.path.glob(f"*.*/{DRAFT}*")):
-        with contextlib.suppress(OSError):
-            if now - draft.lstat().st_mtime > ABANDONED:
-                (shutil.rmtree if draft.is_dir() else os.unlink)(draft)
+    for place in (folder.path, *map(folder.place, folder.tasks(folder.names()))):
+        with contextlib.suppress(OSError):  # Others are clearing too.
+            for draft in place.glob(f"{DRAFT}*"):
+                if now - draft.lstat().st_mtime > ABANDONED:
+                    (shutil.rmtree if draft.is_dir() else os.unlink)(draft)
 
 
 def _time_in(folder: Folder) -> float:
