@@ -121,8 +121,8 @@ def ask(channel: Any, last: Finding, dialer: Dialer, wait: float) -> Finding:
             "Install the same version of farhand on both."
         )
         return Finding(task, address, "mismatch", problem, status)
-    rates = [_rate(last.status, status, name) for name in ("ops_run", "cpu_seconds")]
-    return Finding(task, address, "draining" if status.draining else "up", None, status, *rates)
+    ops, cores = (_rate(last.status, status, name) for name in ("ops_run", "cpu_seconds"))
+    return Finding(task, address, "draining" if status.draining else "up", None, status, ops, cores)
 
 
 def _rate(before: TaskStatus | None, now: TaskStatus, name: str) -> float | None:
