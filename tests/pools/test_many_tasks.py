@@ -187,6 +187,6 @@ def test_between_hosts_it_is_one_round_that_is_read_into_place(pool, monkeypatch
 
 def test_strips_that_are_read_into_the_wrong_place_are_put_right(pool, monkeypatch):
     monkeypatch.setattr(team, "ROUND_BYTES", MIB)
-    monkeypatch.setattr(layout, "_may_stream", lambda team, x: True)
+    monkeypatch.setattr(layout, "_other_way", lambda team, x: layout._streamed)
     turned = fh.resplit(square(pool, 1500).reshape(1500, 30, 50).swapaxes(1, 2), 1)
     np.testing.assert_array_equal(turned.numpy(), np.arange(1500**2).reshape(1500, 30, 50).swapaxes(1, 2))
