@@ -1,6 +1,7 @@
 """Files load as the libraries that wrote them load them, and those read what is saved."""
 
 import asyncio
+import decimal
 import os
 
 import h5py
@@ -143,6 +144,43 @@ def test_parquet(data, check, options):
     check(path, whole, columns="int")
     table[:0].to_parquet(path)
     check(path, np.empty((0, 1), "i4"), columns=["int"])
+
+
+@pytest.mark.parametrize("keys", [[], ["year"], ["the site", "year"]])
+def test_a_folder_of_parquet_files_is_one_table(data, check, keys):
+    rows = np.arange(70)
+    table = pa.table({"year": 2008 + rows % 3, "a": X[:, 0], "the site": rows % 4 * 5 - 5, "n": rows})
+    pq.write_to_dataset(table, path := data / "table", keys, max_rows_per_file=6, row_group_size=4)
+    (path / "_SUCCESS").touch(), (path / ".part.crc").touch()
+    wanted = pd.read_parquet(path).astype("f8")
+    check(path, wanted.to_numpy())
+    check(path, wanted[["year", "a"]].to_numpy(), columns=["year", "a"])
+    check([path, path], np.tile(wanted.n.to_numpy("i8"), 2), columns="n")
+    check(path, wanted.year.to_numpy("i4" if keys else "i8"), columns="year")
+
+
+def test_a_parquet_folders_null_keys_text_keys_and_unlike_files(data, check):
+    table = pa.table({"k": [1, None], "city": ["a", "b"], "v": [None, 2]})
+    pq.write_to_dataset(table, path := data / "table", ["k", "city"])
+    check(path, np.array([[1, np.nan], [np.nan, 2]]), columns=["k", "v"])
+    with pytest.raises(TypeError, match=r"'city' of .* holds text.*columns=.*'v', 'k'"):
+        fh.load(path, device=CLIENT)
+    for name in "ab":
+        (data / "unlike").mkdir(exist_ok=True)
+        pq.write_table(pa.table({"v": [1], name: [2]}), data / "unlike" / f"{name}.parquet")
+    check(data / "unlike", np.array([1, 1]), columns="v")
+    with pytest.raises(ValueError, match=r"b\.parquet' has the columns 'v', 'b'.*columns="):
+        fh.load(data / "unlike", device=CLIENT)
+
+
+@pytest.mark.parametrize(
+    ("kind", "digits"), [(pa.decimal128(9, 2), 9), (pa.decimal128(38, 18), 30), (pa.decimal256(60, 30), 55)]
+)
+def test_parquets_decimals_become_the_nearest_floats(data, check, kind, digits):
+    whole = [(-7) ** n % 10 ** (n % digits + 1) * (-1) ** n for n in range(200)]
+    prices = [None, *(decimal.Decimal(f"{n}e-{kind.scale}") for n in whole)]
+    pq.write_table(pa.table({"price": pa.array(prices, kind)}), path := data / "x.parquet", row_group_size=64)
+    check(path, np.array(prices, float), columns="price")
 
 
 def test_a_list_is_joined_along_the_first_axis(data, check):

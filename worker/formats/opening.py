@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from farhand.protos.errors import InvalidArgumentError
-from farhand.worker.formats import flat, hdf5, netcdf3, parquet, zarr_arrays
+from farhand.worker.formats import flat, hdf5, netcdf3, parquet, parquet_folders, zarr_arrays
 from farhand.worker.formats.source import Source, attempt
 from farhand.worker.storage import npy
 from farhand.worker.storage.folders import Folders
@@ -22,11 +22,15 @@ _SUFFIXES = dict.fromkeys([".h5", ".hdf5", ".he5", ".nc", ".nc4"], HDF5) | dict.
 def format_of(folders: Folders, path: str) -> str:
     volume = folders.holding(path)
     if volume.kind(path) == stat.S_IFDIR:
-        if zarr_arrays.node(volume, path) is None:
-            raise InvalidArgumentError(
-                f"{path!r} is a folder, and has no Zarr metadata. Name a plain file, or a list of them from fh.glob"
-            )
-        return ZARR
+        if zarr_arrays.node(volume, path) is not None:
+            return ZARR
+        first = min(parquet_folders.files_in(volume, path), default=None)
+        if first and volume.kind(first) == stat.S_IFREG and format_of(folders, first) == PARQUET:
+            return PARQUET
+        raise InvalidArgumentError(
+            f"{path!r} is a folder, and has no Zarr metadata, nor only Parquet files. "
+            "Name a plain file, or a list of them from fh.glob"
+        )
     with volume.open(path) as file:
         return format_in(file, path)
 
@@ -64,5 +68,7 @@ def opened(folders: Folders, path: str, name: str | None, columns: str | Sequenc
             yield hdf5.Files(folders, path, stack).array(name)
         elif found == NETCDF3:
             yield netcdf3.Header(volume, path).array(name)
+        elif found == PARQUET and volume.kind(path) == stat.S_IFDIR:
+            yield parquet_folders.Dataset(volume, path, columns)
         else:
             yield parquet.Table(volume, path, columns) if found == PARQUET else flat.open_npy(volume, path)

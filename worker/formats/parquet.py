@@ -36,6 +36,7 @@ class Table(Source):
         usual = [name for name in schema.names if name not in index]
         self.columns = tuple(usual if columns is None else [columns] if isinstance(columns, str) else columns)
         self.groups = 0, *itertools.accumulate(group.num_rows for group in groups)
+        self.numeric = [field.name for field in schema if _numeric(field.type) is not None]
         leaves = {self._metadata.schema.column(k).path: k for k in range(self._metadata.num_columns)}
         dtypes = [self._dtype_of(schema, name) for name in self.columns]
         for position, name in enumerate(self.columns):
@@ -48,13 +49,15 @@ class Table(Source):
         self.grain = (max([1, *(group.num_rows for group in groups)]), 1)[: len(self.shape)]
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
-        (start, stop), names = box[0], self._names(box)
-        matrix = out if out.ndim == 2 else out[:, None]
+        self.read_columns(*box[0], dict(enumerate(self._names(box))), out if out.ndim == 2 else out[:, None])
+
+    def read_columns(self, start: int, stop: int, names: dict[int, str], matrix: NDArray[Any]) -> None:
+        """`names` says which of the table's columns goes into which of the matrix's."""
         for group in range(bisect.bisect_right(self.groups, start) - 1, bisect.bisect_left(self.groups, stop)):
             at, end = self.groups[group], min(stop, self.groups[group + 1])
-            for batch in self._batches(group, names) if at < end else ():
+            for batch in self._batches(group, list(names.values())) if at < end else ():
                 first, last = max(at, start), min(at + len(batch), end)
-                for position, name in enumerate(names if first < last else ()):
+                for position, name in names.items() if first < last else ():
                     values = batch.column(name).slice(first - at, last - first)
                     matrix[first - start : last - start, position] = _numbers(values, self.dtype)
                 if (at := at + len(batch)) >= end:
@@ -86,7 +89,7 @@ class Table(Source):
         if schema.names.count(name) > 1:
             raise InvalidArgumentError(f"{self._path!r} has several columns named {name!r}. Rename them")
         if (dtype := _numeric(kind := schema.field(name).type)) is None:
-            usable = listed(field.name for field in schema if _numeric(field.type) is not None)
+            usable = listed(self.numeric)
             what = f"text ({kind})" if "string" in str(kind).partition("<")[0] else f"{kind!s:.100} values"
             raise type_error(
                 f"the column {name!r} of {self._path!r} holds {what}, and a tensor holds only numbers. "
@@ -113,7 +116,7 @@ def _numeric(kind: Any) -> DType | None:
 
     if types.is_dictionary(kind):
         return _numeric(kind.value_type)
-    if types.is_null(kind):
+    if types.is_null(kind) or types.is_decimal(kind):
         return np.dtype(np.float64)
     if types.is_boolean(kind):
         return np.dtype(bool)
@@ -123,8 +126,12 @@ def _numeric(kind: Any) -> DType | None:
 
 def _numbers(values: Any, dtype: DType) -> Any:
     """From Arrow's buffers, since its own conversion to NumPy imports pandas."""
+    from pyarrow import types
+
     if hasattr(values, "dictionary_decode"):
         values = values.dictionary_decode()
+    if types.is_decimal(values.type):  # Arrow's direct cast can miss the nearest float.
+        values = values.cast("string").cast("float64")
     if values.null_count and dtype.kind != "f":
         raise ValueError("it has nulls, though the footer says that it has none")
     if values.null_count == len(values):
