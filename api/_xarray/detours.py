@@ -18,7 +18,7 @@ from xarray import apply_ufunc
 from xarray.core import indexing
 
 from farhand import _namespace as xp
-from farhand._xarray import fitting, gaps, interpolation, writing
+from farhand._xarray import fitting, gaps, interpolation, weighting, writing
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.array import Array
 from farhand.client.dispatch import scope
@@ -123,6 +123,17 @@ def _filling(function: Any, x: Any, index: Any, /, **options: Any) -> Any:
     return apply_ufunc(gaps.bridged, x, index, **options)
 
 
+def _weighing(function: Any, x: Any, weights: Any, /, **options: Any) -> Any:
+    """A weighted `quantile` would call `function` for each line."""
+    if getattr(function, "__name__", "") != "_weighted_quantile_1d" or x.dtype.kind == "c" or not x.size:
+        return NotImplemented
+    given, ndim = options.get("kwargs", {}), len(options["input_core_dims"][0])
+    if given.keys() != {"q", "skipna"} or not ndim:
+        return NotImplemented
+    options |= {"vectorize": False, "kwargs": given | {"ndim": ndim}}
+    return apply_ufunc(weighting.quantiles, x, weights, **options)
+
+
 def _on_a_grid(chooser: Function) -> Function:
     """xarray imports SciPy's `interpn` anew for each use, and SciPy is better left as it is."""
 
@@ -142,6 +153,7 @@ DETOURS: dict[tuple[str, str], Function] = {
     ("xarray.backends.common:ArrayWriter", "add"): _to(writing.in_slabs, _second),
     ("xarray.computation.computation", "_calc_idxminmax"): _to(_label, lambda array, **_: _within(array)),
     ("xarray.computation.rolling:DataArrayRolling", "_array_reduce"): _to(_rolled, lambda self, **_: _within(self.obj)),
+    ("xarray.computation.weighted", "apply_ufunc"): _to(_weighing, lambda _, x, *__, **___: _within(x)),
     ("xarray.core.indexing", "as_indexable"): _to(_indexable),
     ("xarray.core.variable", "as_indexable"): _to(_indexable),
     ("xarray.core.missing", "_get_interpolator_nd"): _on_a_grid,

@@ -116,6 +116,11 @@ ANALYSES = {
     "coarsen in time": lambda d: d.coarsen(time=10, boundary="pad").max(),
     "weighted mean": lambda d: d.weighted(area(d)).mean(["lat", "lon"]),
     "weighted std": lambda d: d.t.weighted(area(d)).std("lat"),
+    "weighted quantiles": lambda d: d.weighted(area(d)).quantile([0, 0.3, 1], dim=["lat", "lon"]),
+    "weighted median of all": lambda d: d.t.weighted(weather().rain > 2).quantile(0.5),
+    "weighted median with gaps": lambda d: d.t.weighted(area(d) * (d.lon > d.lon[1])).quantile(
+        0.5, dim="lat", skipna=False
+    ),
     "where": lambda d: d.where(d.rain > 2),
     "where on a coordinate": lambda d: d.where(d.lat > 0, drop=True),
     "xr.where": lambda d: xr.where(d.t > 280, 1, d.rain),
