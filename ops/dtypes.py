@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farhand.ops.base import DType
+from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result
 from farhand.ops.rules import on_arrays
 from farhand.protos import forms
 
@@ -42,3 +42,37 @@ copy = on_arrays(
     pattern="elementwise",
 )
 """With `order` "C", or "K" for the order that `x` has."""
+
+
+def _view(xp: Any, x: Any, *, dtype: DType) -> Any:
+    return np.array(x).view(dtype)
+
+
+def _view_joined(xp: Any, x: Any, *, dtype: DType) -> Any:
+    return np.array(x, order="C").view(dtype).reshape(x.shape[:-1])
+
+
+def _view_parted(xp: Any, x: Any, *, dtype: DType) -> Any:
+    return np.array(x, order="C")[..., None].view(dtype)
+
+
+def _view_rule(x: Meta, *, dtype: DType) -> Result:
+    return x.shape, dtype
+
+
+def _joined_rule(x: Meta, *, dtype: DType) -> Result:
+    return x.shape[:-1], dtype
+
+
+def _parted_rule(x: Meta, *, dtype: DType) -> Result:
+    return (*x.shape, x.dtype.itemsize // dtype.itemsize), dtype
+
+
+# Copies of the bytes as another dtype. The parts of a wider element lie along a last axis of their own.
+view = on_arrays("view", _view, _view_rule, gradient=NOT_DIFFERENTIABLE, pattern="elementwise")
+view_joined = on_arrays(
+    "view_joined", _view_joined, _joined_rule, gradient=NOT_DIFFERENTIABLE, pattern="(parts)->()", label="view"
+)
+view_parted = on_arrays(
+    "view_parted", _view_parted, _parted_rule, gradient=NOT_DIFFERENTIABLE, pattern="()->(parts)", label="view"
+)

@@ -21,6 +21,7 @@ MARK = "<!-- `make reference` writes the rest of this page. -->\n"
 SPELLINGS = {
     "identity": "meshgrid nn.identity_n kaiser",
     "copy": "x.copy() array asanyarray ascontiguousarray asfortranarray",
+    "view": "x.view(dtype)",
     "add": "nn.bias_add polyadd polysub",
     "subtract": "diff ediff1d gradient",
     "multiply": "linalg.cross linalg.outer cross kron outer polyder polydiv polyint polyval ufunc.outer",
@@ -105,6 +106,7 @@ SPELLINGS = {
 # Ops that only serve others, or that another's spelling stands for.
 UNLISTED = {
     *(REGISTRY[name] for name in ("pick", "element", "move", "moving", "rolling", "scatter", "store_code")),
+    *(REGISTRY[name] for name in ("view_joined", "view_parted")),
     *in_place.IN_PLACE.values(),
     *(REGISTRY[name] for name in ("locate_file", "look_into_dataset", "survey_files")),
     *(REGISTRY[name] for name in ("bin_index", "complex_of", "frexp.1", "modf.1", "require", "special.i0", "within")),

@@ -14,6 +14,8 @@ from farhand.client.arrays import apply, tensor
 from farhand.client.arrays.flat import Flat
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.dispatch import scope
+from farhand.ops import dtypes
+from farhand.protos import encoding
 
 if TYPE_CHECKING:
     from farhand.client.arrays.tensor import Tensor
@@ -29,7 +31,7 @@ def _one_sequence(given: tuple[Any, ...]) -> Any:
 
 
 class Methods(Operators):
-    """Each takes the arguments of the `ndarray` method. `**options` are its further keywords, such as `where`."""
+    """Each takes the arguments of the `ndarray` method. `*more` and `**options` are its last ones, such as `where`."""
 
     __slots__ = ()
 
@@ -88,6 +90,28 @@ class Methods(Operators):
         if order != "K":
             np.empty(0).astype(float, order)  # type: ignore[call-overload]  # Only to refuse a bad letter.
         return self._call("astype", dtype, copy=copy)
+
+    def view(self, dtype: DTypeLike | None = None) -> Tensor:
+        """The same bytes as `dtype`, whose size scales the last axis. With another dtype, the view is read-only."""
+        if dtype is None or np.dtype(dtype) == self.dtype:
+            return self[() if tensor.is_scalar(self) else ...]
+        if not (wanted := np.dtype(dtype)).isnative:
+            raise ValueError(f"view needs the machine's byte order, not {wanted.str}. fh.load converts a file's")
+        own, size = self.itemsize, encoding.supported(wanted).itemsize
+        if size == own:
+            return tensor.reinterpreted(self, dtypes.view, wanted)
+        if not self.shape:
+            raise ValueError(
+                f"view cannot change the element size of a tensor with no axes. Use x[None].view('{wanted}')"
+            )
+        *outer, last = self.shape
+        if last * own % size:
+            raise ValueError(f"view cannot divide a last axis of {last * own} bytes into {wanted} elements of {size}")
+        if size > own:
+            return tensor.reinterpreted(
+                self.reshape(*outer, last * own // size, size // own), dtypes.view_joined, wanted
+            )
+        return tensor.reinterpreted(self, dtypes.view_parted, wanted).reshape(*outer, last * own // size)
 
     def copy(self, order: str = "C") -> Tensor:
         """A tensor that can be written to independently, on the same device."""
@@ -190,35 +214,34 @@ class Methods(Operators):
         axis: Axes | None = None,
         dtype: DTypeLike | None = None,
         out: Any = None,
-        *,
         keepdims: bool = False,
+        *more: Any,
         **options: Any,
     ) -> Tensor:
         """The sum over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        if out is None and not options:
+        if out is None and not (more or options):
             return self._call("sum", axis=axis, dtype=dtype, keepdims=keepdims)
-        return self._as_numpy("sum", axis, dtype, out, keepdims, **options)
+        return self._as_numpy("sum", axis, dtype, out, keepdims, *more, **options)
 
     def prod(
         self,
         axis: Axes | None = None,
         dtype: DTypeLike | None = None,
         out: Any = None,
-        *,
         keepdims: bool = False,
+        *more: Any,
         **options: Any,
     ) -> Tensor:
         """The product over the given axes, or over all. Bools and narrow integers widen unless `dtype` is given."""
-        if out is None and not options:
+        if out is None and not (more or options):
             return self._call("prod", axis=axis, dtype=dtype, keepdims=keepdims)
-        return self._as_numpy("prod", axis, dtype, out, keepdims, **options)
+        return self._as_numpy("prod", axis, dtype, out, keepdims, *more, **options)
 
     def mean(
         self,
         axis: Axes | None = None,
         dtype: DTypeLike | None = None,
         out: Any = None,
-        *,
         keepdims: bool = False,
         **options: Any,
     ) -> Tensor:
@@ -232,7 +255,6 @@ class Methods(Operators):
         axis: Axes | None = None,
         dtype: DTypeLike | None = None,
         out: Any = None,
-        *,
         ddof: float = 0,
         keepdims: bool = False,
         **options: Any,
@@ -247,7 +269,6 @@ class Methods(Operators):
         axis: Axes | None = None,
         dtype: DTypeLike | None = None,
         out: Any = None,
-        *,
         ddof: float = 0,
         keepdims: bool = False,
         **options: Any,
@@ -257,25 +278,29 @@ class Methods(Operators):
             return self._call("var", axis=axis, correction=ddof, keepdims=keepdims)
         return self._as_numpy("var", axis, dtype, out, ddof, keepdims, **options)
 
-    def min(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
+    def min(
+        self, axis: Axes | None = None, out: Any = None, keepdims: bool = False, *more: Any, **options: Any
+    ) -> Tensor:
         """The smallest element over the given axes, or over all."""
-        if out is None and not options:
+        if out is None and not (more or options):
             return self._call("min", axis=axis, keepdims=keepdims)
-        return self._as_numpy("min", axis, out, keepdims, **options)
+        return self._as_numpy("min", axis, out, keepdims, *more, **options)
 
-    def max(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
+    def max(
+        self, axis: Axes | None = None, out: Any = None, keepdims: bool = False, *more: Any, **options: Any
+    ) -> Tensor:
         """The largest element over the given axes, or over all."""
-        if out is None and not options:
+        if out is None and not (more or options):
             return self._call("max", axis=axis, keepdims=keepdims)
-        return self._as_numpy("max", axis, out, keepdims, **options)
+        return self._as_numpy("max", axis, out, keepdims, *more, **options)
 
-    def all(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
+    def all(self, axis: Axes | None = None, out: Any = None, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether every element is true, over the given axes or over all."""
         if out is None and not options:
             return self._call("all", axis=axis, keepdims=keepdims)
         return self._as_numpy("all", axis, out, keepdims, **options)
 
-    def any(self, axis: Axes | None = None, out: Any = None, *, keepdims: bool = False, **options: Any) -> Tensor:
+    def any(self, axis: Axes | None = None, out: Any = None, keepdims: bool = False, **options: Any) -> Tensor:
         """Whether some element is true, over the given axes or over all."""
         if out is None and not options:
             return self._call("any", axis=axis, keepdims=keepdims)

@@ -29,7 +29,7 @@ from farhand.client.events import source_lines
 from farhand.client.values import signatures
 from farhand.client.values.value import Symbol, Value, held_only
 from farhand.ops import dtypes, in_place, indexing
-from farhand.ops.base import REGISTRY, Op, Shape
+from farhand.ops.base import REGISTRY, DType, Op, Shape
 from farhand.ops.devices import CPU
 from farhand.ops.in_place import IN_PLACE
 from farhand.ops.indexing import ARRAY, Key
@@ -406,6 +406,16 @@ def make_view(view: Tensor, parent: object, op: Op, attrs: dict[str, Any], opera
     root._watch(view)
     if parent.__value__ is not seen and type(seen) is not Symbol:  # Another thread wrote in between.
         view._forget()
+
+
+def reinterpreted(parent: Any, op: Op, dtype: DType) -> Tensor:
+    """The result of an op that reads the bytes as another dtype. As a view is, it is taken again after a write."""
+    seen, attrs = apply.as_operand(parent), {"dtype": dtype}
+    if {parent.dtype.kind, dtype.kind} <= {"f", "c"} and any(x.tracks([seen]) for x in scope.mode.get().records):
+        raise TypeError("a view as another dtype has no gradient. Use .real, .imag or astype, or fh.stop_gradient")
+    view = wrap(run_op(op, [seen], attrs, source_lines.here())[0])
+    make_view(view, parent, op, attrs, [seen])
+    return read_only(view, "it shows the bytes of another dtype")
 
 
 def as_ravelled(view: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ k.all(where=j > 0); m.cumsum(0, out=n); m.clip(0, 1, m); m.round(1, n); m.take(j
 xp.sum(m, where=k); xp.std(m, ddof=1, where=k); xp.max(m, axis=0, initial=1); xp.round(m, 2)
 np.cumsum(j, 0, float, m); np.cumprod(v, out=v); np.clip(m, w, None, out=n, where=k); np.clip(j, min=0, dtype=float)
 np.round(m, 2, out=m); np.take(m, j[:, 0] * 9, 0, mode='clip'); np.take(v, j, out=n); np.where(k); np.fix(m, n)
+m.sum(0, None, None, True); j.prod(1, None, None, True, 2, k); m.mean(0, None, None, True); m.std(0, None, None, 1)
+m.var(1, None, None, 1, True); m.min(0, None, True); m.max(0, None, False, 0, k); k.any(1)
 xp.sum(m, 0, 'float32'); xp.var(m, 1)
 xp.clip(m, 0, 1, m); xp.clip(m, a_min=0, a_max=w); xp.clip(m, max=0, out=n, where=k); xp.take(v, j * 9, mode='wrap')
 xp.argmax(m, 1, out=i); xp.round(m, 1, out=n); np.cumulative_sum(k, axis=0, out=m); xp.cumulative_prod(v, out=v)
@@ -198,3 +200,38 @@ def test_large_results_have_the_same_bits_on_one_task_and_on_three(shared_ctx):
 
     options = {"split_bytes": 10_000, "gather_bytes": 0}
     assert program(shared_ctx.pool(**options)) == program(shared_ctx.pool(TASK_0, **options))
+
+
+VIEWS = """
+m.view('i8'); m.T.view('u8'); m.view('u1'); v.view('i2'); s[:, 1:].view('i8'); m[:, :4].view(complex)
+k.view('u1'); (v + 1j).view(float); m[0, 0].view('i8'); m[:0].view('i4'); m[:, :0].view(complex); m.view()
+(j + 3).astype('u1')[:, :4].view('u4').view('u2'); c[::-2].view(dtype='u4')[1:, :, ::2]
+v[:1].view('u1'); v[1:].view(complex)
+"""
+
+
+@pytest.mark.parametrize("expression", cases(VIEWS))
+def test_a_view_as_another_dtype_has_the_same_bytes(pool, expression):
+    for device in (fh.Device(TASK_0), pool):
+        found = outcome(expression, fh, lambda x, device=device: fh.asarray(x, device=device))[0]
+        np.testing.assert_array_equal(found.numpy(), outcome(expression, np, np.copy)[0], strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u2", "c16"])
+def test_such_a_view_follows_its_parent_and_takes_no_writes(pool, dtype):
+    for device in (TASK_0, pool):
+        x = fh.asarray(wanted := ARRAYS["m"][:, :4].copy(), device=device)
+        seen = x[1:].view(dtype)[::2]
+        x.view()[3] = wanted[3] = 7
+        np.testing.assert_array_equal(seen.numpy(), wanted[1:].view(dtype)[::2], strict=True)
+        with pytest.raises(ValueError, match=r"read-only.*another dtype"):
+            seen[0] = 0
+
+
+def test_a_view_that_cannot_be_is_refused(pool):
+    x = fh.ones((2, 3), device=pool)
+    for given, dtype, message in [(x, complex, "24 bytes"), (x[0, 0], "u1", "no axes"), (x, ">f8", "byte order")]:
+        with pytest.raises(ValueError, match=message):
+            given.view(dtype)
+    with pytest.raises(TypeError):
+        x.view("S8")

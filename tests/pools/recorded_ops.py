@@ -93,6 +93,8 @@ def record(random, *, calls_per_row, programs):
                     results = f(*args)
                 with contextlib.suppress(Exception):
                     tape.gradient(results, sources)
+        for dtype in ("int64", "uint16", "complex128"):
+            fh.asarray(np.arange(60.0).reshape(3, 5, 4)).view(dtype)
         for seed in range(programs):
             check(seed, on_devices(CLIENT))
     return {name: list(each.values()) for name, each in cases.items()}
