@@ -159,6 +159,15 @@ def test_a_folder_of_parquet_files_is_one_table(data, check, keys):
     check(path, wanted.year.to_numpy("i4" if keys else "i8"), columns="year")
 
 
+def test_a_parquet_folders_index_and_stray_files(data, check):
+    table = pd.DataFrame({"v": [1.5, 2.5]}, pd.Index([3, 4], name="k"))
+    table.to_parquet(path := data / "table", partition_cols=["k"])
+    check(path, table.to_numpy())
+    (path / "notes.txt").write_text("Measured in spring")
+    with pytest.raises(ValueError, match=r"notes\.txt' is not a Parquet file.*fh\.glob"):
+        fh.load(path, device=CLIENT)
+
+
 def test_a_parquet_folders_null_keys_text_keys_and_unlike_files(data, check):
     table = pa.table({"k": [1, None], "city": ["a", "b"], "v": [None, 2]})
     pq.write_to_dataset(table, path := data / "table", ["k", "city"])

@@ -31,9 +31,9 @@ class Table(Source):
         with volume.open(path) as file, parsing(path, "its Parquet footer"), _unencrypted(path):
             table = self._parquet.ParquetFile(file)
             self._metadata, schema = table.metadata, table.schema_arrow
-            index = (schema.pandas_metadata or {}).get("index_columns", ())
+            self.index = (schema.pandas_metadata or {}).get("index_columns", ())
             groups = [self._metadata.row_group(k) for k in range(self._metadata.num_row_groups)]
-        usual = [name for name in schema.names if name not in index]
+        usual = [name for name in schema.names if name not in self.index]
         self.columns = tuple(usual if columns is None else [columns] if isinstance(columns, str) else columns)
         self.groups = 0, *itertools.accumulate(group.num_rows for group in groups)
         self.numeric = [field.name for field in schema if _numeric(field.type) is not None]

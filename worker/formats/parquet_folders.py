@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.base import DType
-from farhand.protos.errors import InvalidArgumentError
+from farhand.protos.errors import DataLossError, InvalidArgumentError
 from farhand.worker.formats.boxes import Box
-from farhand.worker.formats.parquet import Table
+from farhand.worker.formats.parquet import SIGNATURES, Table
 from farhand.worker.formats.source import Source, listed, type_error
 from farhand.worker.storage.volume import Volume
 
@@ -40,7 +40,7 @@ class Dataset(Source):
         keys = list(dict.fromkeys(itertools.chain(*self._keys)))
         asked = [columns] if isinstance(columns, str) else columns
         stored = None if asked is None else [name for name in asked if name not in keys]
-        self._tables = [Table(volume, path, stored) for path in self._paths]
+        self._tables = [_table(volume, path, stored) for path in self._paths]
         first = self._tables[0]
         for path, table in zip(self._paths, self._tables, strict=True):
             if sorted(table.columns) != sorted(first.columns):
@@ -48,7 +48,8 @@ class Dataset(Source):
                     f"{path!r} has the columns {listed(table.columns)}, and {self._paths[0]!r} has "
                     f"{listed(first.columns)}. Pass columns= with those that all the files have"
                 )
-        self.columns = tuple(dict.fromkeys([*first.columns, *keys]) if asked is None else asked)
+        usual = dict.fromkeys([*first.columns, *(key for key in keys if key not in first.index)])
+        self.columns = tuple(usual if asked is None else asked)
         self._key_dtypes = {key: _dtype_of({found.get(key, _NULL) for found in self._keys}) for key in keys}
         dtypes = {table.dtype for table in self._tables if table.columns}
         for name in filter(keys.__contains__, self.columns):
@@ -86,6 +87,17 @@ class Dataset(Source):
 
     def _names(self, box: Box) -> Sequence[str]:
         return self.columns[slice(*box[1])] if len(box) == 2 else self.columns
+
+
+def _table(volume: Volume, path: str, columns: Sequence[str] | None) -> Table:
+    try:
+        return Table(volume, path, columns)
+    except DataLossError:
+        if path.endswith(".parquet") or volume.read(path, 0, 4) in SIGNATURES:
+            raise
+        raise InvalidArgumentError(
+            f"{path!r} is not a Parquet file, and lies among some. Move it, or pass their list from fh.glob"
+        ) from None
 
 
 def _keys_in(path: str) -> dict[str, str]:
