@@ -2,8 +2,8 @@
 
     python benchmarks/dashboard.py [idle] [large] [small]
 
-Each round runs the job for a few seconds with a page open and as long with no dashboard, in alternating order. It needs
-chromium and chromedriver on the PATH, and about three minutes.
+Each round runs the job for a few seconds with a page open and as long with no dashboard, in alternating order. Rounds
+go on until the noise cannot decide the verdict. It needs chromium and chromedriver on the PATH, and 4 to 15 minutes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import fmean, median, stdev
 from typing import Any
 
 import psutil
@@ -29,7 +29,7 @@ from farhand.client.context import state_of
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "browser"))
 from chromium import chromium, programs
 
-ROUNDS, SECONDS, TARGET = 8, 4.0, 3.0
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS, TARGET = 8, 40, 4.0, 3.0
 
 
 def browser_seconds(browser: Any) -> dict[int, float]:
@@ -77,14 +77,16 @@ def cost(title: str, prepare: Callable[[fh.Pool], Callable[[], Any]]) -> Line:
     with chromium() as browser, fh.LocalCluster({"worker": FEW}, threads=1) as cluster, fh.connect(cluster) as ctx:
         run, rounds = prepare(ctx.pool()), []
         watched(run, browser, ctx)  # The browser's own start has to end first.
-        for number in range(ROUNDS):
+        for number in range(MOST_ROUNDS):
             ways = [lambda: timed(run, browser), lambda: watched(run, browser, ctx)][:: (-1) ** number]
             rounds.append([way() for way in ways][:: (-1) ** number])
-    costs = [100 * (shown[0] / bare[0] - 1) for bare, shown in rounds]
-    low, middle, high = quantiles(costs)
-    idle, busy = (median(figures[1] for figures in way) for way in zip(*rounds, strict=True))
-    detail = f"quartiles {low:.1f} and {high:.1f}; the browser used {busy:.1%} of a core, and {idle:.1%} when blank"
-    return Line(f"{title}: % slower with a page", middle, TARGET, detail)
+            if len(costs := [100 * (shown[0] / bare[0] - 1) for bare, shown in rounds]) >= FEWEST_ROUNDS:
+                mean, error = fmean(costs), stdev(costs) / len(costs) ** 0.5
+                if abs(mean - TARGET) > 2 * error:
+                    break
+    blank, busy = (median(figures[1] for figures in way) for way in zip(*rounds, strict=True))
+    detail = f"+-{error:.1f} in {len(rounds)} rounds; the browser used {busy:.1%} of a core, and {blank:.1%} when blank"
+    return Line(f"{title}: % slower with a page", mean, TARGET, detail)
 
 
 def idle() -> Iterator[Line]:

@@ -54,7 +54,7 @@ class Board:
         """`tasks` gives the cluster's tasks as they are now."""
         self._title, self._tasks, self._access, self._program = title, tasks, access, program
         self._journal = Journal() if program is None else program.journal
-        self._probes: dict[tuple[str, str, str | None], Probe] = {}
+        self._probes: dict[tuple[str, str, str], Probe] = {}
         self._changes = Changes(self._journal)
         self._loads: dict[str, float | None] = {}
         self._history: deque[Row] = deque(maxlen=int(HISTORY_SECONDS / PERIOD))
@@ -126,7 +126,7 @@ class Board:
         }
 
     def _follow(self, tasks: Iterable[Finding]) -> None:
-        wanted = {(x.task, x.address, x.entry and x.entry.incarnation): x for x in tasks}
+        wanted = {(x.task, x.address, x.entry.incarnation if x.entry else ""): x for x in tasks}
         if wanted.keys() != self._probes.keys():
             old, keys = self._probes, sorted(wanted, key=lambda key: parse_task(key[0]))
             self._probes = {key: old.pop(key) if key in old else Probe(wanted[key], self._access) for key in keys}
