@@ -403,3 +403,8 @@ def test_a_closed_data_port_is_only_a_warning(lab):
 def test_what_one_host_refuses_stops_them_all(lab, words, problem):
     (lab.a.home / "only-on-a").mkdir(exist_ok=True)
     assert problem in refused(lab, "--ssh", "a,b", *words)
+
+
+def test_two_names_of_one_host_cannot_share_a_port(lab):
+    log = refused(lab, "--ssh", f"a,lab@{lab.a.address}", "--port", "7000")
+    assert re.search(r"cannot listen at \S+:700\d: address already in use. .*choose another --port", log), log

@@ -59,7 +59,14 @@ class Ports:
         own = address if _is_own(address) else arrival_address() or address
         for port in ports:
             if (own, port) not in self._greeters:
-                self._greeters[own, port] = await asyncio.start_server(greet_one, own, port, backlog=4096)
+                try:
+                    self._greeters[own, port] = await asyncio.start_server(greet_one, own, port, backlog=4096)
+                except OSError as error:
+                    problem = os.strerror(error.errno).lower() if error.errno else str(error)
+                    raise ValueError(
+                        f"cannot listen at {own}:{port}: {problem}. If it is listed under two names, keep one and give "
+                        "it more slots. Or choose another --port"
+                    ) from None
         return own
 
     def hush(self) -> None:
