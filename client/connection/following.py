@@ -253,7 +253,10 @@ class Follower:
         for task, link in links.items():
             if link.down:
                 entry, (seen, since) = entries.get(task), self._sightings.get(link, (None, now))
-                if entry is not None and entry.address not in ("", link.address):  # Its successor's.
+                is_successors = entry is not None and entry.incarnation not in ("", link.session.identity.incarnation)
+                if is_successors and isinstance(link.problem, errors.UnauthenticatedError):
+                    gone.add(task)  # A worker with other secrets has its port.
+                if entry is not None and entry.address not in ("", link.address):  # Its name has passed on.
                     entry = None
                 sightings[link] = entry, since = entry, since if entry == seen else now
                 if link.is_refused or link.session.is_draining:

@@ -343,3 +343,14 @@ def test_updates_from_several_threads_leave_one_follower(pair):
         for update in [Background(ctx.update_cluster, pair.path) for _ in range(4)]:
             update.result()
         assert sum(thread.name == "farhand-follower" for thread in threading.enumerate()) == 1
+
+
+def test_a_folder_that_is_made_anew_may_bring_new_secrets_to_the_same_port(joiners, monkeypatch):
+    first = joiners.start()
+    with fh.connect(joiners.path) as ctx:
+        with monkeypatch.context() as patch:
+            patch.setattr(following.Follower, "_turn", lambda _: None)  # It misses the moment between the two.
+            first.end()
+            shutil.rmtree(joiners.path)
+            joiners.start("--bind", first.address)
+        wait_until(lambda: ctx.is_alive(TASK_0), timeout=20)
