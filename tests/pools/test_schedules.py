@@ -90,6 +90,17 @@ def test_a_view_whose_base_was_dropped_is_as_dear_to_copy_as_any_value(seconds, 
     assert machine.snapshots == snapshots
 
 
+def test_a_recovery_names_a_task_that_was_lost_between_two_teams():
+    machine = Machine(orders := Mock(), 2)
+    for attempt, dead in enumerate(([], [2], [1, 2]), 1):
+        machine.observe({serial: Task(Status.DEAD if serial in dead else Status.UP) for serial in range(3)})
+        machine.advance()
+        if dead != [2]:
+            machine.hear_stock(attempt, {serial: (0, {}) for serial in machine.roster.chosen})
+            machine.confirm(machine.window.last_mark, [Progress(0, 0, 0)])
+    assert list(orders.changed.call_args.args[0].missing) == [2, 1]
+
+
 @pytest.mark.parametrize("hosts", ["aabb", "abab", "aaab", "aabbcc", "abc", "aaaa", "ab"])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_second_copies_go_to_other_hosts_where_there_are_any(hosts, copies):

@@ -354,6 +354,7 @@ class Machine:
         change.is_handover |= self._handover is not None
         self._handover, self._handed = None, ()
         change.missing |= dict.fromkeys(missing)
+        change.last_team = self.members
         stretches = list(self.window.clear())
         steps = [step for stretch in stretches for step in stretch.steps]
         self._was_busy |= bool(steps)
@@ -385,6 +386,7 @@ class Machine:
         log, change = self.log, self._change
         assert change is not None
         self.members, self.is_stalled = self.roster.chosen, False
+        change.missing |= {serial: None for serial in change.last_team if serial not in self.members}
         self.roster.released.difference_update(self.members)
         self._orders.form(self.members)
         self._todo += plan.actions

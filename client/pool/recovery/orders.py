@@ -15,6 +15,7 @@ class Change:
     """One change of team, with any that began before it had ended."""
 
     missing: dict[int, None] = field(default_factory=dict)
+    last_team: Sequence[int] = ()
     is_recovery: bool = False
     is_handover: bool = False
     bound: set[int] = field(default_factory=set)  # The handles of objects that cannot leave their task.
