@@ -9,7 +9,8 @@ pytest_plugins = ["pytester"]
 
 def run(pytester, source, *arguments):
     pytester.makepyfile(source)
-    return pytester.runpytest_subprocess("--strict-markers", "-p", "no:hypothesispytest", *arguments, timeout=100)
+    others = "-p", "no:hypothesispytest", "-p", "no:zarr"
+    return pytester.runpytest_subprocess("--strict-markers", *others, *arguments, timeout=100)
 
 
 def test_the_examples_in_the_docs_pass(pytester):

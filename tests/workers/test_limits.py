@@ -28,6 +28,7 @@ from farhand.ops.base import REGISTRY, define
 from farhand.protos import wire
 from farhand.protos.wire import KIB, MIB
 from farhand.protos.worker_pb2 import Command, Open, Report
+from farhand.worker.formats import hdf5
 from farhand.worker.sessions import leases
 from farhand.worker.storage import memory
 from farhand.worker.transfers import arrivals
@@ -101,6 +102,7 @@ def test_the_documented_limits_are_those_of_the_code():
         "Pools, and changes of their tasks": wire.MAX_TEAMS,
         "One gRPC message": wire.MAX_MESSAGE_BYTES,
         "Contexts on one worker": leases.MAX_SESSIONS,
+        "Links on the way to an HDF5 array, or nested virtual datasets": hdf5._MAX_HOPS,
         "A cluster or token file": files._MAX_BYTES,
     }
     text = " ".join((ROOT / "docs/limits.md").read_text().split())
