@@ -225,6 +225,7 @@ def test_arrays_that_have_been_on_disk_leave_no_mappings_behind(tmp_path):
         arrays.clear()
         return mappings() - before
 
+    assert growth() < 100  # The first thread's heap is of another kind than the others'.
     with ThreadPoolExecutor(1) as runner:
         assert runner.submit(growth).result() < 100
 

@@ -32,14 +32,17 @@ def _libc() -> Any:
     libc = ctypes.PyDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
 def _map(address: int | None, size: int, descriptor: int = -1) -> int:
-    # Plain memory gets the flags of the heaps that malloc gives threads, or it would never merge with them again.
-    kind = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE if descriptor < 0 else mmap.MAP_SHARED
+    kind = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if descriptor < 0 else mmap.MAP_SHARED
+    # Plain memory merges with a heap again only if it has its flags, and all but malloc's first have this one.
+    if descriptor < 0 and address is not None and address > _libc().sbrk(0):
+        kind |= _MAP_NORESERVE
     flags = kind | (0 if address is None else _MAP_FIXED)
     mapped: int = _libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if mapped == -1:
