@@ -67,6 +67,8 @@ def function(xp, name):
         return lambda x, key: x[key]
     if name == "assign":
         return functools.partial(assigned, xp)
+    if name == "view":
+        return lambda x, *, to: x.view(to)
     if name == "vectorize":
         return lambda f, *args, **options: xp.vectorize(f, **options)(*args)
     if name in rows_pointwise.WRITING:
@@ -225,7 +227,7 @@ def test_op_agrees_with_numpy(name, effort):
 def test_every_array_op_has_a_row():
     chapters = set(ops.__all__) - {"random", "special"}  # NumPy's namespace has neither, so they have their own tests.
     members = [member for chapter in chapters for member in vars(getattr(ops, chapter)).values()]
-    names = {member.name for member in members if isinstance(member, Op)}
+    names = {member.name for member in members if isinstance(member, Op)} - {"view_joined", "view_parted"}  # `view`'s.
     assert len(names) > 100
     # The first two serve repr and gradients, whose tests cover them. `unique` has a row for each of its functions,
     # and the random programs cover the last two.

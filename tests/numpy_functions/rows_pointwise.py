@@ -173,6 +173,10 @@ TABLE = {
         [[_WHERE, ~_WHERE], [_WHERE], _WHERE],
         [[1, lambda x: x - x.max()], [abs, 2, -1], [abs]],
     ),
+    "view": calls(
+        [fixed(array(3, 4)), fixed(array(6, dtype="int16")), fixed(np.ones((0, 2))), fixed(1.5)],
+        to=[np.int64, np.uint8, np.uint32],
+    ),
     "packbits": [
         *calls([_WHERE, array(19, 3, dtype="int8"), *_BYTES[1:3]], axis=[None, 0, -1, 2], bitorder=["big", "little"]),
         call(array(3)),
