@@ -10,7 +10,7 @@ import numpy as np
 
 from farhand import _namespace as xp
 from farhand import linalg
-from farhand._numpy.statistics.arguments import guarded
+from farhand._guards import guarded
 from farhand.client.arrays.resplit import resplit
 from farhand.client.arrays.tensor import Tensor
 

@@ -8,6 +8,7 @@ The plain functions, such as `fh.random.normal`, share one generator, and draw w
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import operator
 import sys
@@ -21,7 +22,6 @@ from farhand import _namespace as xp
 from farhand import _sampling
 from farhand._distributions import Distributions
 from farhand._namespace._arguments import DeviceLike, Ints, as_dtype, as_ints, as_tensors
-from farhand._numpy.pointwise.outputs import check_target, stored
 from farhand.client.arrays import nesting
 from farhand.client.arrays.apply import apply_on, per_call
 from farhand.client.arrays.array import Array
@@ -130,9 +130,11 @@ class Generator(Distributions):
     def _into(self, out: Any, op: Op, /, *parameters: Operand, size: Ints | None, **attrs: Any) -> Tensor:
         if out is None:
             return self._draw(op, *parameters, size=_as_size(size), **attrs)
-        check_target("a draw", out)
+        _outputs().check_target("a draw", out)
         like, size = out if isinstance(out, Array) else None, out.shape if size is None else as_ints(size)
-        result: Tensor = stored("the draw", self._draw(op, *parameters, size=size, like=like, **attrs), out, "no")
+        result: Tensor = _outputs().stored(
+            "the draw", self._draw(op, *parameters, size=size, like=like, **attrs), out, "no"
+        )
         return result
 
     def _beside(self, *operands: Any) -> contextlib.AbstractContextManager[Any]:
@@ -198,15 +200,15 @@ class Generator(Distributions):
                 axis = one_axis(operator.index(axis), source.ndim)
                 keys = self.integers(2**64, size=source.shape, dtype=np.uint64)
                 result = xp.take_along_axis(source, xp.argsort(keys, axis=axis), axis=axis)
-        found: Tensor = stored("permuted", result, out, "safe")
+        found: Tensor = _outputs().stored("permuted", result, out, "safe")
         return found
 
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Shuffles `x` in place along an axis."""
-        check_target("shuffle", x)
+        _outputs().check_target("shuffle", x)
         if not x.ndim:
             raise TypeError("shuffle needs an array with at least one axis")
-        stored("shuffle", self.permutation(x, axis), x)
+        _outputs().stored("shuffle", self.permutation(x, axis), x)
 
     def choice(
         self,
@@ -347,6 +349,11 @@ def _as_key(seed: Seed) -> int:
 
 def _as_size(size: SupportsIndex | Sequence[SupportsIndex] | None) -> tuple[int, ...] | None:
     return None if size is None else as_ints(size)
+
+
+def _outputs() -> Any:
+    """It comes with all of NumPy's further functions, which a plain draw need not load."""
+    return importlib.import_module("farhand._numpy.pointwise.outputs")
 
 
 def _as_array(x: Operand) -> Any:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from farhand import _namespace as xp
+from farhand._guards import guarded
 from farhand._namespace._arguments import DeviceLike, as_dtype, as_tensors
 from farhand._namespace._assembly import ramp, replaced
 from farhand._numpy.arranging import arrays
 from farhand._numpy.arranging.arrays import placed, with_ndim
-from farhand._numpy.statistics.arguments import as_known, guarded
+from farhand._numpy.statistics.arguments import as_known
 from farhand.client.arrays.operators import Operand, Operators
 from farhand.client.arrays.tensor import Tensor
 

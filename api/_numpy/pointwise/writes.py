@@ -10,9 +10,9 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from farhand import _namespace as xp
+from farhand._guards import guarded
 from farhand._namespace._arguments import as_tensors
 from farhand._numpy.pointwise import calls, choosing, outputs
-from farhand._numpy.statistics.arguments import guarded
 from farhand.client.arrays import nesting
 from farhand.client.arrays.apply import adopt, apply
 from farhand.client.arrays.array import Array

@@ -7,12 +7,9 @@ from typing import Any
 import numpy as np
 
 from farhand._namespace._arguments import Ints, as_axes, as_tensors
-from farhand._namespace.elementwise import where
-from farhand.client.arrays.apply import apply
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.nesting import holds_tensors
-from farhand.client.arrays.tensor import Tensor, as_scalar, is_scalar
-from farhand.ops.extended.statistics import require
+from farhand.client.arrays.tensor import Tensor
 from farhand.ops.rules import many_axes
 
 
@@ -47,13 +44,3 @@ def on_host(x: Any) -> bool:
 def as_known(x: Any) -> Any:
     """Host data as an array, so that what is wrong with it is found at once, or else a tensor."""
     return np.asarray(x) if on_host(x) else as_tensors(x)[0]
-
-
-def guarded(x: Any, holds: Any, message: str, error: type[Exception] = ValueError) -> Any:
-    """`x`, if all of `holds` is true. Where that is a tensor, the error comes when the result is read."""
-    if not isinstance(holds, Tensor):
-        if not np.all(holds):
-            raise error(message)
-        return x
-    result = where(apply(require, holds.all(), error=error.__name__, message=message), x, x)
-    return as_scalar(result, is_scalar(x))

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from farhand._guards import guarded
 from farhand._namespace.creation import asarray
 from farhand._namespace.elementwise import where
 from farhand._namespace.searching import searchsorted
 from farhand._numpy.statistics import bin_widths
-from farhand._numpy.statistics.arguments import as_known, guarded, on_host, tensors
+from farhand._numpy.statistics.arguments import as_known, on_host, tensors
 from farhand.client.arrays.apply import apply, apply_on
 from farhand.client.arrays.nesting import holds_tensors
 from farhand.client.arrays.operators import Operand

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from farhand._guards import guarded
 from farhand._namespace.elementwise import where
 from farhand._namespace.manipulation import concat
 from farhand._namespace.searching import argsort
-from farhand._numpy.statistics.arguments import as_known, guarded, tensors
+from farhand._numpy.statistics.arguments import as_known, tensors
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor, as_scalar

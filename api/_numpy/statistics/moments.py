@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from farhand._guards import guarded
 from farhand._namespace._arguments import Ints, as_dtype
 from farhand._namespace.creation import full, zeros
 from farhand._namespace.manipulation import broadcast_to, concat
 from farhand._numpy.pointwise.outputs import stored
-from farhand._numpy.statistics.arguments import as_known, axes_of, guarded, lined_up, tensors
+from farhand._numpy.statistics.arguments import as_known, axes_of, lined_up, tensors
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor, as_scalar

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from farhand._guards import guarded
 from farhand._namespace._arguments import Ints, as_ints
 from farhand._namespace.manipulation import concat, stack
 from farhand._namespace.searching import nonzero
-from farhand._numpy.statistics.arguments import axes_of, guarded, tensors
+from farhand._numpy.statistics.arguments import axes_of, tensors
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops.rules import new_shape
