@@ -80,9 +80,11 @@ def growth() -> Iterator[Line]:
 
 def large() -> Iterator[Line]:
     os.environ["SCIPY_ARRAY_API"] = "1"
+    sys.modules["pandas"] = None  # Where it is installed, scikit-learn loads it and pyarrow, which take 58 MiB.
     import sklearn
     from sklearn.decomposition import PCA
 
+    del sys.modules["pandas"]
     with fh.LocalCluster({"worker": 4}, memory_limit=LIMIT) as cluster, fh.connect(cluster) as ctx:
         pool, began = ctx.pool(gather_bytes=MIB), time.perf_counter()
         scales, weights = np.linspace(1, 3, COLUMNS), np.linspace(-1, 1, COLUMNS)
