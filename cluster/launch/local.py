@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 from farhand.cluster.launch.cores import fair_share, parse_cpus
 from farhand.cluster.launch.injection import Injection, Plan
 from farhand.cluster.launch.launcher import Launcher, WorkerProcess, stop
+from farhand.cluster.launch.ports import HeldPorts
 from farhand.cluster.launch.system import require_unix
 from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import Credentials, CredentialsPath
@@ -84,6 +85,7 @@ class LocalCluster:
         self._followers: list[Callable[[str, str], object]] = []
         self._workers: dict[str, WorkerProcess] = {}
         self._partitions: set[tuple[str, str]] = set()  # Each pair of addresses, or of one and CLIENT, both ways round.
+        self._ports = HeldPorts()
         self._closed = False
         tasks = [task_name(job, index) for job, count in self._next_index.items() for index in range(count)]
         self._launcher = Launcher(self._access)
@@ -150,7 +152,9 @@ class LocalCluster:
         with self._changing():
             old = self._worker(task)
             stop([old])
+            self._ports.hold(old.address)
             self._workers = {**self._workers, old.task: self._start(old.task, old.address)}
+            self._ports.release(old.address)
             self._announce("restart", old.task)
 
     def kill(self, task: str | Device) -> None:
@@ -158,6 +162,7 @@ class LocalCluster:
         with self._changing():
             worker = self._worker(task)
             worker.kill()
+            self._ports.hold(worker.address)
             self._announce("kill", worker.task)
 
     def preempt(self, task: str | Device, *, notice: float) -> None:
@@ -234,6 +239,7 @@ class LocalCluster:
         if os.getpid() == self._owner:
             self._closed = True
             self._launcher.close()
+            self._ports.close()
             PARTITIONS.forget(self)
             atexit.unregister(self.close)
 
@@ -288,6 +294,7 @@ class LocalCluster:
             self._retire(successor)
 
     def _retire(self, old: WorkerProcess) -> None:
+        self._ports.release(old.address)
         stop([old])
         with self._lock:
             self._repartition({pair for pair in self._partitions if old.address not in pair})

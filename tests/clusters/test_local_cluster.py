@@ -72,6 +72,17 @@ def test_add_remove_and_replace(pair):
     assert all(listens(pair.address(task)) for task in (PS, TASK_0, TASK_2))
 
 
+def test_nothing_else_gets_a_killed_workers_port_by_chance():
+    with fh.LocalCluster({"worker": 1}) as cluster, socket.socket() as other:
+        host, port = cluster.address(TASK_0).split(":")
+        cluster.kill(TASK_0)
+        assert not listens(cluster.address(TASK_0))
+        with pytest.raises(OSError, match="in use"):
+            other.bind((host, int(port)))
+        cluster.close()
+        other.bind((host, int(port)))
+
+
 def test_restart_keeps_the_port_of_a_live_paused_or_killed_worker(pair):
     spec = pair.spec
     for prepare in (pair.resume, pair.pause, pair.kill):
