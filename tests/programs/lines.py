@@ -201,9 +201,10 @@ class Writer:
             first, second = (f"{x}[{self.integer(shape[0])}]" for _ in range(2))
             return f"{first}, {second} = {second}, {first}"
         if self.random.random() < 0.05:
-            return self.one_of(f"{x}.sort(axis={self.axis(shape)})", f"{x}.fill(2)")
+            return self.one_of(f"{x}.sort(axis={self.axis(shape)})", f"{x}.fill(2)" if shape else f"{x} += 2")
         code, shape = self.selection()
-        return f"{code} = {self.operand(shape)}"
+        # Through a mask, NumPy may read elements that it has just written.
+        return f"{code} = copy.copy({self.operand(shape)})" if " > " in code else f"{code} = {self.operand(shape)}"
 
     def in_place(self):
         x = self.name()

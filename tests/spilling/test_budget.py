@@ -2,6 +2,8 @@
 
 import itertools
 import mmap
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -209,25 +211,33 @@ def test_a_restore_may_overdraw_when_the_disk_is_full(task, monkeypatch):
     assert task.memory.used == len(held) * MIB
 
 
+MAPPINGS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import numpy as np
+from farhand.worker.storage.pages import Disk
+
+def growth():
+    disk, before, arrays, between = Disk(sys.argv[1]), Path("/proc/self/maps").read_text().count("\\n"), [], []
+    for _ in range(200):
+        arrays.append(np.ones(9000))
+        between.append(np.ones(2000))
+        disk.take(arrays[-1])
+    arrays.clear()
+    return Path("/proc/self/maps").read_text().count("\\n") - before
+
+print(growth(), ThreadPoolExecutor(1).submit(growth).result())
+"""
+
+
 def test_arrays_that_have_been_on_disk_leave_no_mappings_behind(tmp_path):
-    """A process may have only so many, and then malloc fails."""
+    """A process may have only so many, and then malloc fails. The first thread's heap is unlike the others'.
 
-    def mappings():
-        with open("/proc/self/maps") as lines:
-            return len(lines.readlines())
-
-    def growth():
-        disk, before, arrays, between = Disk(str(tmp_path)), mappings(), [], []
-        for _ in range(200):
-            arrays.append(np.ones(9000))
-            between.append(np.ones(2000))
-            disk.take(arrays[-1])
-        arrays.clear()
-        return mappings() - before
-
-    assert growth() < 100  # The first thread's heap is of another kind than the others'.
-    with ThreadPoolExecutor(1) as runner:
-        assert runner.submit(growth).result() < 100
+    It takes a new process, since a heap that once held a large array keeps NumPy's advice, and so does not merge.
+    """
+    first, other = map(int, subprocess.check_output([sys.executable, "-c", MAPPINGS, tmp_path]).split())
+    assert first < 100 and other < 100
 
 
 class Copies:
