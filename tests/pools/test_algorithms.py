@@ -273,3 +273,10 @@ def test_tall_factors_are_as_exact_as_householders_however_the_columns_lie(crew,
 def test_tall_factors_take_the_quick_way_unless_the_columns_are_nearly_dependent():
     taken = [factors._by_cholesky(x) is not None for x in (normal(900, 40), normal(900, 40) + 3, graded(1e12))]
     assert taken == [True, True, False]
+
+
+@pytest.mark.parametrize("invert", [False, True])
+def test_nothing_is_in_an_empty_split_table(crew, invert):
+    operands = [Split(normal(2, 3)), Split(np.empty((0, 3)), 0)]
+    [found] = perform(crew, 3, OPTIONS._replace(split_bytes=0), "isin", operands, {"invert": invert})[1]
+    assert found.array.tolist() == [[invert] * 3] * 2

@@ -200,6 +200,8 @@ def _look_up(job: Job) -> Any:
         table = run(team, "gather", table, run(team, "greater_equal", table, 0), key=(ARRAY,))
         possible = run(team, "greater_equal", queries, 0)
         queries, table = (run(team, "astype", x, dtype=np.dtype(np.uint64)) for x in (queries, table))
-    [table] = sample_sort(team, layout.align(team, table, 0), with_order=False)
+    table = layout.align(team, table, 0)
+    if table.size:
+        [table] = sample_sort(team, table, with_order=False)
     found = run(team, "logical_and", _looked_up(team, table, queries, "left", membership=True), possible)
     return run(team, "logical_not", found) if job.attrs["invert"] else found
