@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result, define
 from farhand.ops.rules import Input, as_meta, on_arrays, one_axis, shape_of
+from farhand.ops.strides import slowest_first
 
 INDEX: DType = np.dtype(np.int64)
 _SHORT_LINE, _FEW = 8, 2048  # Below these lengths and sizes, NumPy's stable sorts are as quick as any.
@@ -72,7 +73,7 @@ def _ascending(xp: Any, x: Any, axis: int, stable: bool) -> Any:
     if xp is not np or not (stable or x.dtype.kind in "biu"):
         # Equal integers cannot be told apart.
         return xp.sort(x, axis=axis, stable=stable and not xp.isdtype(x.dtype, "integral"))
-    order = sorted(range(x.ndim), key=lambda each: -abs(x.strides[each]))
+    order = slowest_first(x.strides)
     inner = math.prod(x.shape[each] for each in order[order.index(axis % x.ndim) + 1 :])
     length = x.shape[axis]
     if inner >= _FEWEST_LINES and x.size >= _FEW * 16 and _STRIP // 8 <= length <= _SLAB // _FEWEST_LINES:

@@ -35,6 +35,11 @@ def strides_of(array: Any) -> Strides:
     return _canonical(array.shape, [stride // array.itemsize for stride in array.strides])
 
 
+def slowest_first(strides: Sequence[int]) -> list[int]:
+    """The axes in their order in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
 def packed(x: Meta) -> Meta:
     """What a copy in the same form is like."""
     return x if x.strides is None else meta(x.shape, x.dtype, _without_gaps(x.shape, x.strides))

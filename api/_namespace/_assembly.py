@@ -13,6 +13,7 @@ from farhand.client.arrays.pointer import anchor_of
 from farhand.client.arrays.tensor import Tensor
 from farhand.ops.base import Shape
 from farhand.ops.extended.arranging import mosaic
+from farhand.ops.strides import slowest_first
 
 
 class Tile(NamedTuple):
@@ -32,7 +33,7 @@ def assembled(tiles: Sequence[Tile], shape: Shape, like: Tensor | None = None) -
     Its axes lie in memory as those of `like` do. That decides whether NumPy would copy for a later reshape.
     """
     strides = like is not None and (known := anchor_of(like).meta) is not None and known.strides
-    if strides and (order := sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))) != sorted(order):
+    if strides and (order := slowest_first(strides)) != sorted(order):
         turned = [Tile(tuple([corner[axis] for axis in order]), permute_dims(x, order)) for corner, x in tiles]
         back = [order.index(axis) for axis in range(len(shape))]
         return permute_dims(assembled(turned, tuple([shape[axis] for axis in order])), back)

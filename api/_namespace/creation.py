@@ -22,7 +22,7 @@ from farhand.ops import creation as ops
 from farhand.ops.base import DType, Op, identity
 from farhand.ops.dtypes import astype
 from farhand.ops.rules import as_meta
-from farhand.ops.strides import strides_of
+from farhand.ops.strides import slowest_first, strides_of
 
 
 def asarray(
@@ -98,7 +98,7 @@ def _like(x: Operand, dtype: Any, device: DeviceLike | None, other: Ints | None,
     strides = strides_of(model) if like is None else resolve(anchor_of(like)).strides
     # NumPy keeps the model's order of axes, if there are as many.
     is_ordered = strides and all(strides) and len(strides) == len(shape)
-    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])) if strides and is_ordered else []
+    order = slowest_first(strides) if strides and is_ordered else []
     if order == sorted(order):
         return apply_on(device, op, *operands, like=like, shape=shape, dtype=wanted)
     made = apply_on(device, op, *operands, like=like, shape=tuple([shape[axis] for axis in order]), dtype=wanted)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from farhand.client.connection.session import Request, Session
 from farhand.client.values.value import Value
 from farhand.ops.base import Meta
+from farhand.ops.strides import slowest_first
 from farhand.protos import encoding
 from farhand.protos.errors import Failure
 from farhand.protos.instructions import Instruction
@@ -76,6 +77,6 @@ def joined(value: Value, known: Meta, answers: list[Any]) -> NDArray[Any]:
     small = [piece for answer in answers if type(answer) is tuple for piece in answer]  # Nobody has counted those.
     value.place.context.counters.bytes_received += encoding.nbytes(small)
     strides = known.strides if known.strides and all(known.strides) else range(known.ndim, 0, -1)
-    order = np.argsort([-abs(stride) for stride in strides], kind="stable")
+    order = slowest_first(strides)
     result = np.empty([known.shape[axis] for axis in order], known.dtype).transpose(np.argsort(order))
     return np.concatenate(pieces, value.axis, out=result) if pieces else result

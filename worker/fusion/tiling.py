@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from farhand.ops.base import Meta
 from farhand.ops.layouts import Cuts, Span
+from farhand.ops.strides import slowest_first
 from farhand.protos import wire
 
 RUN_BYTES = 4 * wire.MIB  # Small blocks are stored and worked on together, up to about this much.
@@ -37,8 +38,7 @@ def rows_in(nbytes: int, row_bytes: int, least: int = 1) -> int:
 def order_of(known: Meta) -> tuple[int, ...]:
     """The axes as NumPy would have them in memory, outermost first."""
     strides = known.strides
-    axes = range(known.ndim)
-    return tuple(sorted(axes, key=lambda axis: -abs(strides[axis])) if strides and all(strides) else axes)
+    return tuple(slowest_first(strides) if strides and all(strides) else range(known.ndim))
 
 
 def least_rows(known: Meta, axis: int) -> int:

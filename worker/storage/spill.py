@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from farhand.ops.strides import slowest_first
 from farhand.protos import errors, wire
 from farhand.worker.storage import neighbours
 from farhand.worker.storage.memory import MIN_ARRAY_BYTES, VOTE_SHAPE, Memory, Tenant, Use, is_counted, owner
@@ -121,7 +122,7 @@ class SpillingMemory(Memory):
         return result
 
     def _laid_like(self, model: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
-        order = sorted(range(model.ndim), key=lambda axis: -abs(model.strides[axis]))
+        order = slowest_first(model.strides)
         turned = self.allocate(tuple([shape[axis] for axis in order]), model.dtype, lasts=True)
         return turned.transpose(np.argsort(order))
 
