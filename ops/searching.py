@@ -174,6 +174,10 @@ def _unique(xp: Any, x: Any, *, parts: str) -> Any:
         values = xp.unique_values(x)  # NumPy leaves these alone unsorted, for some dtypes.
         is_sorted = xp is np and values.dtype.kind == "f" and (values[:-1] < values[1:]).all()
         return [values if is_sorted else xp.sort(values, stable=False)]
+    if parts == "inverse" and xp is np and x.dtype.kind in "fc" and np.isnan(x).any():
+        # Each NaN is a value of its own. This numbers them in order, where the quicker sort's order goes by processor.
+        values, _, inverse, _ = np.unique_all(x)
+        return [values, inverse]
     return getattr(xp, f"unique_{parts}")(x)
 
 

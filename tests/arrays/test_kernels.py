@@ -90,3 +90,11 @@ def test_sigmoid_and_unique_values(dtype):
         small = np.exp(-abs(data))
         np.testing.assert_array_equal(fh.nn.sigmoid(data).numpy(), np.where(data < 0, small, 1) / (1 + small))
         np.testing.assert_array_equal(fh.unique_values(data).numpy(), np.unique(data, equal_nan=False))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_unique_inverse_numbers_nans_in_order(dtype):
+    data = np.random.default_rng(0).choice(np.array([1, 2, np.nan], dtype), 3000)
+    values, inverse = fh.fetch(fh.unique_inverse(data))
+    np.testing.assert_array_equal(values[inverse], data)
+    assert inverse[np.isnan(data)].tolist() == list(range(2, len(values)))

@@ -111,6 +111,7 @@ REFERENCES = {
     "floor_divide": floor_divide,
     "resplit": resplit,
     "sort": sort,
+    "unique_inverse": lambda x: np.unique_all(x)[::2],  # With NaNs numbered in order.
     "unique_values": lambda x: np.unique(x, equal_nan=False),
 }
 

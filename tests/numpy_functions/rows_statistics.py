@@ -58,6 +58,13 @@ def in_one_dtype(f, a, q, *args, **options):
     return result if result.dtype == dtype else f(np.asarray(a, dtype), q, *args, **options).astype(dtype)
 
 
+def median(a, axis=None, keepdims=False):
+    """Where it joins axes and the result is empty, NumPy trips over a reshape of its own."""
+    if isinstance(axis, tuple) and not (mean := np.mean(a, axis, keepdims=keepdims)).size:
+        return mean
+    return np.median(a, axis, keepdims=keepdims)
+
+
 def nanmedian(a, axis=None, keepdims=False):
     """For short lines, NumPy adds the middle element to itself, which may overflow."""
     result = np.nanmedian(a, axis, keepdims=keepdims)
@@ -235,6 +242,7 @@ TABLE = {
     ],
 }
 REFERENCES = {
+    "median": median,
     "nanmedian": nanmedian,
     "average": average,
     **{name: functools.partial(in_one_dtype, getattr(np, name)) for name in QUANTILES},
