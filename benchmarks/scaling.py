@@ -31,6 +31,9 @@ FEW, MANY = 2, 32
 IDLE_WINDOW_S = 2
 # Allocators and thread stacks move a process by this much, so a smaller growth cannot be the base of a ratio.
 MEMORY_FLOOR = 4 * MIB
+# A virtual machine may give its idle pages back to the host, and then takes ten times as long to touch one. Only the
+# larger size would meet such pages, so every trial first touches and frees more than it needs.
+TOUCHED_BYTES = 1200 * MIB
 
 
 class Line(NamedTuple):
@@ -133,6 +136,7 @@ def growth_trial(work: Callable[[int], None], size: int) -> tuple[float, int]:
     """Returns the time, and how far the client's and the worker's peak resident sizes rose between them."""
     with running(1) as (_, workers):
         work(100)
+        np.ones(TOUCHED_BYTES, np.uint8)
         pids = [os.getpid(), *workers]
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # The peak starts again from the present size.

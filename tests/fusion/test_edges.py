@@ -120,3 +120,15 @@ def test_a_helper_thread_that_fails_lets_go_of_its_arrays_without_the_collector(
     finally:
         gc.enable()
         workers.close()
+
+
+@pytest.mark.parametrize("shape", [(1031, 1031), (9, 130, 601)])
+def test_operands_that_lie_across_each_other_give_numpys_bits(ctx, shape):
+    random, pool = np.random.default_rng(0), ctx.pool()
+    x, y = random.normal(size=shape), random.normal(size=shape[::-1]).astype("float32")
+
+    def work(xp, x, y):
+        return [x - y.T, y.T / x[::-1], xp.where(x < y.T, y.T, 0), y - x.T, y.T * x[0], y.T[::-1] + x]
+
+    for found, wanted in zip(work(fh, *(fh.asarray(a, device=pool) for a in (x, y))), work(np, x, y), strict=True):
+        np.testing.assert_array_equal(found.numpy(), wanted, strict=True)

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from farhand.ops.base import Meta
@@ -22,6 +23,7 @@ from farhand.protos import wire
 
 RUN_BYTES = 4 * wire.MIB  # Small blocks are stored and worked on together, up to about this much.
 _LINE_BYTES = 16 * wire.KIB  # NumPy's loops are slow on runs of adjacent elements that are much shorter.
+_STRIP = 512  # So many cache lines fill a core's first cache.
 
 
 class Tile(NamedTuple):
@@ -102,6 +104,17 @@ def packed(array: NDArray[Any], order: Sequence[int]) -> NDArray[Any]:
         return array.ravel()
     turned = array.transpose(order)
     return turned.ravel().reshape(turned.shape).transpose(inverse(tuple(order)))
+
+
+def turned(array: NDArray[Any], order: tuple[int, ...]) -> NDArray[Any]:
+    """With the last of these axes innermost in memory. NumPy reads across an array thrice as fast in narrow strips."""
+    source = array.transpose(order)
+    if source.shape[-1] <= _STRIP or abs(source.strides[-1]) <= source.itemsize:
+        return array
+    copy = np.empty(source.shape, source.dtype)
+    for at in range(0, source.shape[-1], _STRIP):
+        copy[..., at : at + _STRIP] = source[..., at : at + _STRIP]
+    return copy.transpose(inverse(order))
 
 
 @functools.lru_cache(maxsize=256)

@@ -110,7 +110,7 @@ def blockwise(job: Job) -> list[Part]:
     cuts = common_cuts(job)
     operands = aligned(job, cuts)
     if for_tiles is not None:
-        return [stages.deferred(job, cuts, operands, *for_tiles)]
+        return [stages.elementwise(job, cuts, operands, *for_tiles)]
     if job.op.pattern in stages.ON_LINES and not job.op.plugin:
         return [stages.on_lines(job, cuts, operands[0], kernel)]
     if is_elementwise:

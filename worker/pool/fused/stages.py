@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,14 +14,14 @@ from farhand.ops.layouts import Cuts
 from farhand.protos import wire
 from farhand.worker.fusion import kernels, tiling
 from farhand.worker.fusion.backlog import Demand
-from farhand.worker.fusion.node import Kind, Node
+from farhand.worker.fusion.node import Kind, Node, Source
 from farhand.worker.fusion.tiling import Tile, cut
 from farhand.worker.pool.jobs import Job
 from farhand.worker.pool.part import Part, Wrap
 
 ON_LINES = ("reduce", "scan", "softmax")
 GRANULE_BYTES = 256 * wire.KIB  # Changing it changes how sums round.
-_ACROSS_ROWS = 16  # So many rows of a transposed operand use the cache lines that the first brings in.
+_ACROSS_ROWS, _MOST_ACROSS_ROWS = 16, 64  # So many rows of a transposed operand use what the first brings to the cache.
 
 
 def inputs(operands: Sequence[Any]) -> list[Any]:
@@ -39,10 +40,6 @@ def deferred(
 ) -> Part:
     """The op's one result, from operands that are cut in step."""
     result, axis = job.result, job.plan.natural[0] or 0
-    given = list(zip(job.operands, operands, job.call.operands, strict=True))
-    if "granule" not in traits:
-        is_across = any(type(x) is Part and tiling.least_rows(known, x.axis) > 1 for _, x, known in given)
-        traits["granule"] = max(tiling.least_rows(result, axis), _ACROSS_ROWS if is_across else 1)
     node = Node(
         kind,
         kernel,
@@ -56,9 +53,31 @@ def deferred(
         **traits,
     )
     node.is_dear |= any(
-        type(own) is Part and x is not own and getattr(x, "axis", None) != own.axis for own, x, _ in given
+        type(own) is Part and x is not own and getattr(x, "axis", None) != own.axis
+        for own, x in zip(job.operands, operands, strict=True)
     )
     return Part.deferred(Demand(job.team.backlog, node), cuts)
+
+
+def elementwise(job: Job, cuts: Cuts, operands: Sequence[Any], kind: Kind, kernel: Callable[..., Any]) -> Part:
+    """`deferred`, for what `elementwise_kernel` gives."""
+    result, axis, given = job.result, job.plan.natural[0] or 0, list(zip(operands, job.call.operands, strict=True))
+    rows, order = tiling.least_rows(result, axis), tiling.order_of(result)
+    if any(type(x) is Part and tiling.least_rows(known, x.axis) > 1 for x, known in given):
+        fitting = tiling.rows_in(tiling.RUN_BYTES, result.nbytes // result.shape[axis], _ACROSS_ROWS)
+        rows = max(rows, min(fitting, _MOST_ACROSS_ROWS))
+    part = deferred(job, cuts, operands, kind, kernel, granule=rows)
+    if kernels.is_exact(job.op, result.dtype) and result.nbytes > tiling.RUN_BYTES:
+        node: Any = part.operand
+        for at, (x, known) in enumerate(given):
+            source = node.inputs[at]
+            if type(source) is Source and x.shape == result.shape and tiling.order_of(known)[-1] != order[-1]:
+                node.inputs[at] = source._replace(rows=functools.partial(_turned, source, order))
+    return part
+
+
+def _turned(source: Source, order: tuple[int, ...], start: int, stop: int) -> NDArray[Any]:
+    return tiling.turned(source.rows(start, stop), order)
 
 
 def made(job: Job, axis: int, cuts: Cuts, kernel: Callable[..., Any], granule: int = 1, is_dear: bool = False) -> Part:
