@@ -37,7 +37,7 @@ _signature_of, _site_of = cached.get, source_lines.known.get
 
 def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
     """Issues an op that has one result."""
-    # The hot path, written out: a call seen before, with one result, whose tensors are all on one worker that has room.
+    # The hot path, written out: a call seen before, with one result, whose tensors are all at one place that has room.
     # It submits what `apply_on` would, which takes every other case.
     mode = _mode()
     if mode.watched:
@@ -66,13 +66,14 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
             break
     else:
         signature = _signature_of(tuple(key))
-        if signature is not None and signature.meta is not None and place is not None:
+        if (
+            signature is not None
+            and signature.meta is not None
+            and place is not None
+            and (mode is _DEFAULT or place.name in mode.fits)
+        ):
             session = place.direct
-            if (
-                session is not None
-                and session.queue.qsize() < session.room
-                and (mode is _DEFAULT or place.name in mode.fits)
-            ):
+            if session is not None and session.queue.qsize() < session.room:
                 item[0] = site = _here()
                 value = _new(Value)
                 value.place = place
@@ -82,6 +83,9 @@ def apply(op: Op, /, *operands: Any, **attrs: Any) -> Tensor:
                 value.site = site
                 value.__del__ = MethodType(session.free, number)
                 session.submit_op(signature.call, item)
+            else:
+                value = place.repeat(signature, inputs, item[3:], _here()) if place.repeats else None
+            if value is not None:
                 result = _new(Tensor)
                 result.__value__ = value
                 if op.view:
@@ -122,7 +126,7 @@ def apply_pair(op: Op, x: Any, y: Any) -> Tensor:
         or session.queue.qsize() >= session.room
         or not (mode is _DEFAULT or place.name in mode.fits)
     ):
-        return apply_on(None, op, x, y)
+        return apply(op, x, y) if place.repeats else apply_on(None, op, x, y)
     try:
         frame = _getframe(2)
         if (site := _site_of(id(frame.f_code) + frame.f_lasti, 0)) <= 0:

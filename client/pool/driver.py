@@ -169,11 +169,12 @@ class Driver:
     def _take_entries(self) -> None:
         machine, backlog, entries = self._machine, self._backlog, self.entries
         self._is_behind = True
+        entry: Any = None
         for _ in range(_TURN):
             if not backlog and entries.empty():
                 self._is_behind = False
                 return
-            if not machine.takes_work:
+            if type(entry) is not int and not machine.takes_work:  # A free leaves that as it was.
                 return
             entry = backlog.popleft() if backlog else entries.get()
             if type(entry) is Step:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ from farhand.worker.storage import promises, variables
 _MAX_ROUTINGS = 1 << 12
 _ANY_OPERANDS = ("once", "map", "alone")  # These patterns take objects and code, which have no shape.
 _LIGHT_BYTES = MAX_QUEUED_BYTES // MAX_QUEUED
+_axis, _id, _windows = map(operator.attrgetter, ("axis", "id", "windows"))
 
 
 class _Weight:
@@ -69,7 +71,7 @@ class PoolPlace(Place):
         "pattern",
         "rereads",
     )
-    remote = True
+    remote = repeats = True
 
     def __init__(self, context: ContextState, device: Device, pattern: Device, options: Options, tolerate: int) -> None:
         super().__init__(device, context, self)
@@ -122,6 +124,19 @@ class PoolPlace(Place):
             self._weigh(step, call.size, may_wait=not op.updates)
         self._put(step)
         return values
+
+    def repeat(self, signature: Signature, inputs: Sequence[Value], given: list[Any], site: int) -> Value | None:
+        driver, routing = self.driver, self._routings.get((signature, *map(_axis, inputs)))
+        if routing is None or not routing.is_plain or any(map(_windows, inputs)) or driver.queued >= MAX_QUEUED:
+            return None
+        if driver.stall or driver.end or driver.tasks.stale or self.context.closed:
+            return None
+        op, [axis] = signature.call.op, routing.results
+        value = self._new_value(signature.meta, axis, op.name, site)
+        facts = [Fact(value.id, routing.sizes[0], axis is not None, False, label := op.label, site)]
+        work, reads = (routing.call, site, [value.id], 0, given), list(map(_id, inputs))
+        self._put(Step(work, label, site, reads, facts, (), routing.kind, routing.cost, stamp=next_id()))
+        return value
 
     def allow_gather(self, values: Sequence[Value], what: str) -> None:
         nbytes = sum(reading.resolve(value).nbytes for value in dict.fromkeys(values))
@@ -253,7 +268,7 @@ class PoolPlace(Place):
         self.driver.thread.join()
 
     def _routing(self, signature: Signature, operands: Sequence[Any]) -> Routing:
-        key = (signature, *[x.axis if type(x) is Value else None for x in operands])
+        key = (signature, *[x.axis for x in operands if type(x) is Value])
         if (routing := self._routings.get(key)) is None:
             routing = route(signature, operands, self.options)
             if len(self._routings) >= _MAX_ROUTINGS:

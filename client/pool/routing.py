@@ -29,6 +29,7 @@ class Routing(NamedTuple):
     cost: float
     sizes: list[int]  # Of the results, in bytes. One that is not known is taken to be as large as an input.
     is_code: bool
+    is_plain: bool  # Whether it only makes new values, from where its operands are.
 
 
 def route(signature: Signature, operands: Sequence[Any], options: Options) -> Routing:
@@ -53,7 +54,9 @@ def route(signature: Signature, operands: Sequence[Any], options: Options) -> Ro
     sizes = [guess if known is None else known.stored for known in results]
     is_code = op.plugin or op.pattern in ("once", "map")
     cost = _cost(op, inputs, results, sizes) + (_PER_CALL if op.pattern in ("once", "map") else 0)
-    return Routing(plan.results, tuple(gathered), call, _kind(op, attrs, inputs, plan, sizes), cost, sizes, is_code)
+    kind = _kind(op, attrs, inputs, plan, sizes)
+    is_plain = not (gathered or is_code or op.stateful or op.in_place or kind is Kind.ONCE)
+    return Routing(plan.results, tuple(gathered), call, kind, cost, sizes, is_code, is_plain)
 
 
 def _described(known: Meta | None) -> tuple[Any, ...] | None:

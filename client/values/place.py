@@ -22,6 +22,7 @@ class Place:
 
     __slots__ = ("context", "device", "direct", "home", "kind", "name", "task")
     remote = False
+    repeats = False  # Whether `repeat` is worth trying.
 
     def __init__(self, device: Device, context: Any = None, home: object = None) -> None:
         self.device, self.name, self.kind = device, str(device), f"{device.type}:{device.index}"
@@ -35,6 +36,10 @@ class Place:
         self, signature: Signature, operands: Sequence[Any], site: int, context: Any = None, last_use: int = 0
     ) -> list[Value]:
         """Issues an op on values that are all here. `last_use` is as in `instructions.RunOp`."""
+
+    def repeat(self, signature: Signature, inputs: Sequence[Value], given: list[Any], site: int) -> Value | None:
+        """A quicker `submit` of an unchecked call with one result, or None. `given` are handles and scalars."""
+        return None
 
     @abstractmethod
     def bring(self, values: Sequence[Value], site: int) -> list[Value]:

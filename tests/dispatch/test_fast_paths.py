@@ -1,6 +1,7 @@
 """Each quick way is really taken, and does what the general one does."""
 
 import contextlib
+import dataclasses
 import operator
 import queue
 import threading
@@ -12,12 +13,13 @@ import pytest
 import farhand as fh
 from farhand.client.arrays import apply, tensor
 from farhand.client.connection.session import Session
+from farhand.client.pool.recovery.log import Step
 from farhand.cluster.transport import duplex
 from farhand.ops import elementwise, manipulation
 from farhand.protos.instructions import RunOp
 from farhand.worker.execution.executor import Executor
 
-from support import TASK_0, free_ports
+from support import TASK_0, free_ports, task_of
 
 
 @pytest.fixture
@@ -181,3 +183,53 @@ def test_small_ops_run_on_the_event_loop_and_large_ones_on_the_sessions_thread(m
 def test_sessions_poll_grpc_themselves_and_use_a_local_stream(ctx):
     assert {type(link._call) for link in ctx._inside.links.values()} == {duplex._Polled}
     assert sum(thread.name == "farhand-watcher" for thread in threading.enumerate()) >= len(ctx._inside.links)
+
+
+@pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
+def test_a_known_call_on_a_pool_takes_the_hot_path_and_logs_what_the_general_one_does(ctx, monkeypatch, case):
+    x = fh.ones((4, 3), device=ctx.pool(blocks=2, split_bytes=0))
+    quick, op, operands, attrs = case(x)
+    place, steps = x.__value__.place, []
+
+    def put(entry, plain=place._put):
+        if type(entry) is Step:
+            [fact], (call, _, outputs, last_use, given) = entry.facts, entry.work
+            assert entry.stamp and outputs == [fact.handle]
+            made = dataclasses.astuple(dataclasses.replace(fact, handle=0, site=0))
+            rest = dataclasses.replace(entry, work=None, facts=[], rewrites=list(entry.rewrites), site=0, stamp=0)
+            steps.append((call, last_use, given, made, dataclasses.astuple(rest)))
+        plain(entry)
+
+    monkeypatch.setattr(place, "_put", put)
+    results = [apply.apply_on(None, op, *operands, **attrs)]
+    with monkeypatch.context() as patch:
+        patch.setattr(apply, "run_op", lambda *args, **options: pytest.fail("it took the general path"))
+        results.append(quick())
+    assert len(steps) == 2 and steps[0] == steps[1]
+    assert results[0].debug_info().blocks == results[1].debug_info().blocks
+    np.testing.assert_array_equal(*fh.fetch(results), strict=True)
+
+
+def test_a_known_call_on_a_pool_still_counts_its_gather_and_follows_the_scope(ctx):
+    pool = ctx.pool(blocks=3, split_bytes=0)
+    x = fh.eye(4, device=pool)
+    for count in (1, 2, 3):
+        assert fh.linalg.det(x).item() == 1 and sum(pool.stats().gathers.values()) == count
+    for _ in range(2):
+        assert (x + x).device == pool
+        with fh.device(TASK_0):
+            assert task_of(x + x) == TASK_0
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_loop_cuts_each_new_whole_operand_in_step(ctx, axis):
+    random, pool = np.random.default_rng(0), ctx.pool()
+    data = random.normal(size=(700, 500))
+    x = fh.resplit(fh.asarray(data, device=pool), axis)
+    for _ in range(4):
+        line = random.integers(-9, 9, (700, 1) if axis == 0 else 500).astype(float)
+        whole = fh.asarray(line, device=pool)
+        assert whole.debug_info().axis is None
+        np.testing.assert_array_equal((x * whole).numpy(), data * line)
+        vector, turned = fh.reshape(whole, -1), x if axis else x.T
+        np.testing.assert_allclose((turned @ vector).numpy(), (data if axis else data.T) @ line.ravel(), atol=1e-9)

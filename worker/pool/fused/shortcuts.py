@@ -16,18 +16,26 @@ from farhand.worker.fusion.node import Kind, Node, Source
 from farhand.worker.pool import shapes
 from farhand.worker.pool.calls import Known
 from farhand.worker.pool.jobs import Owed
-from farhand.worker.pool.part import Part
+from farhand.worker.pool.part import Part, cut
 from farhand.worker.storage.store import Store
 
 _TRANSPOSES = ("permute_dims", "matrix_transpose", "moveaxis")
+_CUT_IN_STEP = ("blockwise", "product")
 _SCALAR, _WHOLE = -1, -2  # In place of an operand's bytes for each row.
+
+
+class _InStep(NamedTuple):
+    """Likewise, for a whole operand of which a task reads its own rows."""
+
+    axis: int
+    row_bytes: int
 
 
 class Stage(NamedTuple):
     """Makes a node or an `Owed` like an earlier one, from operands that are cut as that one's were."""
 
     cuts: Cuts
-    forms: list[int]
+    forms: list[Any]
     make: Callable[[list[Any]], Node | Owed]
     follows_only: bool  # Whether it is too small to wait, unless an operand does.
     nbytes: int
@@ -38,7 +46,11 @@ class Stage(NamedTuple):
         for form, x in zip(self.forms, operands, strict=True):
             if form != _SCALAR:
                 found: Any = store.resident.get(x) if x in store.resident else store.absent.get(x)
-                if type(found) is Demand and found.node.wrap.cuts == self.cuts:  # type: ignore[union-attr]
+                if type(form) is _InStep:
+                    if type(found) is not np.ndarray:
+                        return None
+                    x = Source(functools.partial(cut, found, form.axis), form.row_bytes)
+                elif type(found) is Demand and found.node.wrap.cuts == self.cuts:  # type: ignore[union-attr]
                     x, follows = found.node, True
                 elif type(found) is Part and found.cuts == self.cuts:
                     x = Source(found.rows, form)
@@ -63,12 +75,14 @@ def stage_of(
         make = functools.partial(_node, node.kind, node.kernel, node.traits)
     if make is None or node.kind is Kind.VIEW or len(node.inputs) != len(operands):
         return None
-    forms = []
-    for scalar, x, taken in zip(known.scalars, operands, node.inputs, strict=True):
+    forms: list[Any] = []
+    for at, (scalar, x, taken) in enumerate(zip(known.scalars, operands, node.inputs, strict=True)):
         if type(x) is Part and type(taken) in (Node, Source) and x.cuts == result.cuts and x.operand == taken:
             forms.append(x.nbytes // max(x.shape[x.axis], 1))
         elif x is taken:
             forms.append(_SCALAR if scalar else _WHOLE)
+        elif type(x) is np.ndarray and type(taken) is Source and known.plan.algorithm in _CUT_IN_STEP:
+            forms.append(_InStep(known.plan.along[at] or 0, taken.row_bytes))
         else:
             return None
     return Stage(result.cuts, forms, make, follows_only, nbytes)
