@@ -7,7 +7,7 @@ a time. Every change of team goes the same way:
 2. The next team's members say what is on their shelves. If a value needs a task that is only silent, the pool *stalls*.
 3. The new team restores from the shelves, makes second copies of that, and replays the steps for the rest.
 
-Before a member leaves, it deals a copy of its rows to those that stay. That *handover* is shelved like a salvage.
+A member that leaves makes a *handover* first.
 
 A loss at any point begins again at 1. Nothing leaves a shelf before what replaces it has been confirmed.
 """
@@ -20,6 +20,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farhand.client.pool.recovery import rebuild
+from farhand.client.pool.recovery.handover import Handover
 from farhand.client.pool.recovery.log import Fact, Keep, Kind, Log, Step, is_view_of_living
 from farhand.client.pool.recovery.orders import Change, Orders
 from farhand.client.pool.recovery.rebuild import Action, Stock
@@ -67,11 +68,7 @@ class Machine:
         self._put_off_at = -math.inf  # The log's seconds when a close look last found a snapshot too dear.
         self._room = 0
         self._join_below = math.inf  # The live bytes at which there may be room for a new layout.
-        self._handover: list[Keep] | None = None  # While one is under way, for `_leavers`.
-        self._leavers: Sequence[int] = ()
-        self._handed: Sequence[Fact] = ()
-        self._is_refused = False  # Whether a member has had no room for it.
-        self._too_small: tuple[set[int], float] = set(), 0  # These tasks had no room for about so many live bytes.
+        self._handover = Handover(self.log, self.roster, orders)
 
     @property
     def is_open(self) -> bool:
@@ -100,7 +97,7 @@ class Machine:
             return not self.tolerate
         if (change := self._change) is not None:  # Through a join, the old second copies stay until there are new ones.
             return change.was_protected and not change.is_recovery and len(self.roster.chosen) > self.tolerate
-        return len(self.members) > self.tolerate and self.log.degraded.issubset(self._handover or ())
+        return len(self.members) > self.tolerate and self.log.degraded.issubset(self._handover.keeps)
 
     def has_seen_off(self, serials: Iterable[int]) -> bool:
         """Whether it has done all that it can to do without these tasks, which are leaving."""
@@ -115,11 +112,11 @@ class Machine:
     @property
     def is_cramped(self) -> bool:
         """Whether a member would leave, but the others had no room for its blocks."""
-        return self._has_leavers and bool(self._too_small[0] and self.roster.leavers(self.members))
+        return self._has_leavers and self._handover.has_lacked_room and bool(self.roster.leavers(self.members))
 
     def reconsider(self) -> None:
         """Other pools and contexts may have made room since."""
-        self._too_small = set(), 0
+        self._handover.reconsider()
 
     def add(self, step: Step) -> None:
         self.snapshot_if_due()
@@ -164,7 +161,7 @@ class Machine:
         return is_dear
 
     def snapshot(self) -> None:
-        if self._handover is not None:  # It would take the handover's place on the shelves.
+        if self._handover.is_under_way:  # It would take the handover's place on the shelves.
             return
         facts = self.log.to_snapshot()
         self.snapshots += bool(facts)
@@ -174,7 +171,7 @@ class Machine:
     def secure(self, target: str) -> bool:
         """Works towards a log that never reads this file again, and returns whether it is there."""
         facts = self.log.depending_on(target)
-        if facts and not self.window.has_keeps and self._handover is None:
+        if facts and not self.window.has_keeps and not self._handover.is_under_way:
             self._keep(facts)
         return not facts
 
@@ -200,7 +197,7 @@ class Machine:
             step.failure = failure
 
     def hear_no_room(self, number: int) -> None:
-        self._is_refused |= any(keep.number == number for keep in self._handover or ())
+        self._handover.hear_no_room(number)
         if (keep := self.log.keeps.get(number)) is not None and keep.is_whole:
             self.log.degrade([keep])
 
@@ -252,7 +249,7 @@ class Machine:
         if is_short and self.roster.recall(absent):
             self._tried = None
             if not is_loss:
-                self._give_up_handover(chosen)
+                self._handover.put_off(chosen)
         elif is_short and any(self.roster.status(serial) is not Status.DEAD for serial in absent):
             self.is_stalled = True
         else:
@@ -282,12 +279,10 @@ class Machine:
         return chosen != members and set(chosen) != set(members) and self.log.live_bytes < self._join_below
 
     def _wants_fewer(self) -> bool:
-        staying = set(self.members).difference(leavers := self.roster.leavers(self.members))
-        tried, nbytes = self._too_small
-        return bool(leavers and staying) and not (staying <= tried and self.log.live_bytes >= nbytes)
+        return self._has_leavers and self._handover.is_due(self.members)
 
     def _wants_change(self) -> bool:
-        return self._handover is not None or self._wants_others() or (self._has_leavers and self._wants_fewer())
+        return self._handover.is_under_way or self._wants_others() or self._wants_fewer()
 
     def _check_team(self) -> None:
         statuses = [self.roster.status(serial) for serial in self.members]
@@ -305,18 +300,15 @@ class Machine:
                 self._join_mark = self.mark(anyway=True)
             elif not self.window.is_empty:
                 self.mark()
-            elif self._handover is not None and self._is_refused:
-                for fact in self._handed:
-                    self.log.retain(fact, [keep for keep in fact.keeps if keep not in self._handover])
-                self._handover, self._handed, self._join_mark = None, (), 0
-                self._give_up_handover([serial for serial in self.members if serial not in self._leavers])
-            elif self._handover is not None:
-                for keep in self._handover:
-                    keep.is_agreed = True
-                self.roster.release(self._leavers)
+            elif self._handover.is_refused:
+                self._handover.withdraw(self.members)
+                self._join_mark = 0
+            elif self._handover.is_under_way:
+                self._handover.finish()
                 self._dissolve(is_loss=False)
             elif self._wants_fewer() and not (self._wants_others() and self.log.live_bytes > self._room):
-                self._hand_over()
+                self._handover.begin(self.members)
+                self.mark(anyway=True)
             elif self._has_room_for(self.roster.chosen):
                 self._dissolve(is_loss=False)
             else:
@@ -324,20 +316,6 @@ class Machine:
                 self._orders.cannot_grow()
         else:
             self._join_mark = 0
-
-    def _hand_over(self) -> None:
-        facts = [fact for fact in self.log.live.values() if not (fact.is_split and is_view_of_living(fact))]
-        self._handover, self._leavers = [], self.roster.leavers(self.members)
-        self._handed, self._is_refused = facts, False
-        for start in range(0, len(facts), rebuild.GROUP_VALUES):
-            group = facts[start : start + rebuild.GROUP_VALUES]
-            self._handover.append(keep := self.log.keep(group, self.members, is_salvage=True))
-            self._orders.hand_over(keep.number, [fact.handle for fact in group], self.roster.heirs(self.members))
-        self.mark(anyway=True)
-
-    def _give_up_handover(self, staying: Sequence[int]) -> None:
-        self._too_small = set(staying), self.log.live_bytes * 0.75
-        self._orders.cannot_shrink()
 
     def _has_room_for(self, members: Sequence[int]) -> bool:
         """A task holds a value's old rows until it has the new ones, and a new task needs room for its share."""
@@ -351,8 +329,8 @@ class Machine:
         log, change = self.log, self._change or Change(was_protected=self.is_protected)
         missing = [serial for serial in self.members if serial not in self.roster.chosen]
         change.is_recovery |= is_loss
-        change.is_handover |= self._handover is not None
-        self._handover, self._handed = None, ()
+        change.is_handover |= self._handover.is_under_way
+        self._handover.end()
         change.missing |= dict.fromkeys(missing)
         change.last_team = self.members
         stretches = list(self.window.clear())
