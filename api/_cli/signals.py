@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import selectors
 import signal
 import socket
@@ -14,6 +16,26 @@ def outlive_warnings() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) is signal.SIG_DFL:  # A site's own handler stays.
             signal.signal(number, lambda *_: None)  # Child processes would inherit SIG_IGN.
+
+
+def spare_forks() -> None:
+    """A forked child gets the usual signals back, as `multiprocessing` needs in order to end it.
+
+    It would otherwise outlive SIGTERM, and write that to its parent's wake-up socket, so that the parent stopped.
+    """
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    # The parent may signal the child before that has run.
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP_SIGNALS)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
 
 
 class StopSignal:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from farhand._cli.logs import log_to_stderr
 from farhand._cli.options import add_worker_options, port_number, seconds
-from farhand._cli.signals import STOP_SIGNALS, StopSignal, outlive_warnings
+from farhand._cli.signals import STOP_SIGNALS, StopSignal, outlive_warnings, spare_forks
 from farhand.cluster.launch.cores import fair_share, is_rationed, limit_threads, pin
 from farhand.cluster.launch.parent import end_with_parent
 
@@ -72,6 +72,9 @@ def run(args: argparse.Namespace) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
     outlive_warnings()
+    spare_forks()
+    # gRPC would start its threads again in a child that users' code has forked, and they abort it.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     if args.parent is not None:
         end_with_parent(args.parent)
         # Last in line, so that the client's functions and plugins import here but its files shadow nothing.
