@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import math
@@ -40,7 +41,7 @@ class WorkerProcess:
     def __init__(self, task: str, arguments: list[str], environment: dict[str, str]) -> None:
         self.task = task
         self.address = ""  # Known once `wait_until_ready` returns.
-        self._paused = self._has_notice = False
+        self._paused = self._has_notice = self._has_ended = False
         job, index = parse_task(task)
         reader, writer = os.pipe()
         self._report = io.FileIO(reader)
@@ -69,10 +70,14 @@ class WorkerProcess:
         self.pid = self._popen.pid
 
     def exit_status(self) -> str | None:
-        """How the process ended, in words, or None while it lives."""
+        """How the process ended, in words, or None while it lives. The processes that it started end with it."""
         code = self._popen.poll()
         if code is None:
             return None
+        if not self._has_ended:  # Only now, since its number may later be another's.
+            self._has_ended = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
 
     @property
@@ -91,10 +96,14 @@ class WorkerProcess:
 
     def _await_landing(self, fault: str) -> None:
         if fault == "kill":
-            self._popen.wait()
+            self._await_end()
         else:
             poll(self._has_stopped, _ORDER_TIMEOUT)
             self._paused = True
+
+    def _await_end(self) -> None:
+        self._popen.wait()
+        self.exit_status()
 
     def _has_stopped(self) -> bool:
         if self.exit_status():
@@ -144,7 +153,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self._popen.kill()
-        self._popen.wait()
+        self._await_end()
         self.control.close()
 
     def preempt(self, notice: float) -> None:
@@ -161,6 +170,7 @@ class WorkerProcess:
             signalled.set()
             if not poll(self.exit_status, deadline - time.monotonic()):
                 self._popen.kill()
+                self._await_end()
 
         threading.Thread(target=end, name="farhand-preempt", daemon=True).start()
         poll(lambda: signalled.is_set() or self.state != "running", _STOP_GRACE)

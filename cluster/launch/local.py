@@ -8,6 +8,7 @@ import itertools
 import numbers
 import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
@@ -20,7 +21,7 @@ from farhand.cluster.launch.ports import HeldPorts
 from farhand.cluster.launch.system import require_unix
 from farhand.cluster.security.access import Access
 from farhand.cluster.security.credentials import Credentials, CredentialsPath
-from farhand.cluster.specs.address import checked_port
+from farhand.cluster.specs.address import checked_port, join_address, split_address
 from farhand.cluster.specs.description import find_task
 from farhand.cluster.specs.device import Device, parse_task, task_name
 from farhand.cluster.specs.markup import table
@@ -36,7 +37,7 @@ from farhand.protos.errors import (
     UnavailableError,
 )
 
-_ANY_PORT = "127.0.0.1:0"
+_HOST = "127.0.0.1"
 CLIENT = "/job:client"
 WHILE_STARTING: list[Callable[[], object]] = []  # What the caller does while a new cluster's workers start.
 
@@ -76,8 +77,8 @@ class LocalCluster:
         require_unix()
         self._next_index = _read_counts(jobs)
         self._options = _read_options({"allow_code": True, **worker_options})
-        self._metrics_ports: dict[str, int] = {}
-        self._metrics_offsets = itertools.count()
+        self._metrics_offsets: dict[str, int] = {}
+        self._new_offsets = itertools.count()
         self._token = secrets.token_hex(32)
         self._access = Access(self._token, Credentials.resolve(credentials))
         self._owner = os.getpid()
@@ -91,7 +92,7 @@ class LocalCluster:
         self._launcher = Launcher(self._access)
         atexit.register(self.close)
         try:
-            arguments = {task: self._arguments(task, _ANY_PORT, len(tasks)) for task in tasks}
+            arguments = {task: self._arguments(task, self._new_address(task), len(tasks)) for task in tasks}
             self._workers = self._launcher.start(arguments, WHILE_STARTING)
         except BaseException:
             self.close()
@@ -152,9 +153,7 @@ class LocalCluster:
         with self._changing():
             old = self._worker(task)
             stop([old])
-            self._ports.hold(old.address)
             self._workers = {**self._workers, old.task: self._start(old.task, old.address)}
-            self._ports.release(old.address)
             self._announce("restart", old.task)
 
     def kill(self, task: str | Device) -> None:
@@ -162,7 +161,6 @@ class LocalCluster:
         with self._changing():
             worker = self._worker(task)
             worker.kill()
-            self._ports.hold(worker.address)
             self._announce("kill", worker.task)
 
     def preempt(self, task: str | Device, *, notice: float) -> None:
@@ -294,8 +292,8 @@ class LocalCluster:
             self._retire(successor)
 
     def _retire(self, old: WorkerProcess) -> None:
-        self._ports.release(old.address)
         stop([old])
+        self._ports.release(split_address(old.address)[1])
         with self._lock:
             self._repartition({pair for pair in self._partitions if old.address not in pair})
 
@@ -345,10 +343,8 @@ class LocalCluster:
         if share := fair_share(workers, cpus):
             options.setdefault("threads", _OPTIONS["threads"](share))
         if "metrics_port" in options and (first := int(options["metrics_port"][1])):
-            if address == _ANY_PORT:  # A replacement starts while the old process still holds its ports.
-                self._metrics_ports[task] = first + next(self._metrics_offsets)
             with located(f"metrics_port of {task}"):
-                options["metrics_port"] = _OPTIONS["metrics_port"](self._metrics_ports[task])
+                options["metrics_port"] = _OPTIONS["metrics_port"](first + self._metrics_offsets[task])
         options["silence"] = [f"--silence={peer}" for peer in self._silenced_for(address)]
         return ["--bind", address, *(word for words in options.values() for word in words)]
 
@@ -356,11 +352,20 @@ class LocalCluster:
         return self._launcher.start({task: self._arguments(task, address, len({*self._workers, task}))})[task]
 
     def _start_on_new_port(self, task: str) -> None:
-        # A killed task's port looks free to the system, but it is still that task's.
-        taken = {worker.address for worker in self._workers.values()}
-        while (worker := self._start(task, _ANY_PORT)).address in taken:
-            worker.kill()
+        address, taken = self._new_address(task), {worker.address for worker in self._workers.values()}
+        try:
+            # Where ports are not held, a dead task's looks free to the system.
+            while (worker := self._start(task, address)).address in taken:
+                worker.kill()
+        except BaseException:
+            self._ports.release(split_address(address)[1])
+            raise
         self._workers = {**self._workers, task: worker}
+
+    def _new_address(self, task: str) -> str:
+        """A replacement starts while the old process still holds its ports, so its metrics move too."""
+        self._metrics_offsets[task] = next(self._new_offsets)
+        return join_address(_HOST, self._ports.hold(_HOST) if sys.platform == "linux" else 0)
 
 
 def access_to(cluster: LocalCluster, token: str | None, credentials: CredentialsPath | None) -> Access:

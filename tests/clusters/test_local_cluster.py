@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import socket
@@ -72,15 +73,54 @@ def test_add_remove_and_replace(pair):
     assert all(listens(pair.address(task)) for task in (PS, TASK_0, TASK_2))
 
 
-def test_nothing_else_gets_a_killed_workers_port_by_chance():
+@pytest.mark.parametrize("is_crash", [False, True])
+def test_nothing_else_gets_a_killed_workers_port_by_chance(is_crash):
     with fh.LocalCluster({"worker": 1}) as cluster, socket.socket() as other:
         host, port = cluster.address(TASK_0).split(":")
-        cluster.kill(TASK_0)
+        if is_crash:
+            os.kill(cluster.pid(TASK_0), signal.SIGKILL)
+            wait_until(lambda: local.ended_tasks(cluster))
+        else:
+            cluster.kill(TASK_0)
         assert not listens(cluster.address(TASK_0))
         with pytest.raises(OSError, match="in use"):
             other.bind((host, int(port)))
         cluster.close()
         other.bind((host, int(port)))
+
+
+def test_the_processes_that_a_worker_started_end_with_it(pair):
+    def fork():
+        if not (pid := os.fork()):  # It has the worker's listening sockets.
+            signal.pause()
+        return pid
+
+    with fh.connect(pair):
+        children = [psutil.Process(int(fh.call(fork, device=task))) for task in (TASK_0, TASK_1)]
+    try:
+        pair.restart(TASK_0)
+        assert [runs(child.pid) for child in children] == [False, True]
+        pair.close()
+        wait_until(lambda: not runs(children[1].pid))
+    finally:
+        for child in filter(psutil.Process.is_running, children):
+            child.kill()
+
+
+def test_a_function_may_fork_children_and_terminate_them(pair):
+    def exit_codes():
+        forks = multiprocessing.get_context("fork")
+        children = [forks.Process(target=target) for target in (signal.pause, int) * 10]
+        for child, is_endless in zip(children, (True, False) * 10, strict=True):
+            child.start()
+            if is_endless:
+                child.terminate()
+            child.join()
+        return [child.exitcode for child in children]
+
+    with fh.connect(pair):
+        assert fh.call(exit_codes, device=TASK_0).numpy(timeout=60).tolist() == [-signal.SIGTERM, 0] * 10
+        assert (fh.ones(2, device=TASK_0).tolist(), local.ended_tasks(pair)) == ([1, 1], {})
 
 
 def test_restart_keeps_the_port_of_a_live_paused_or_killed_worker(pair):

@@ -12,39 +12,30 @@ import socket
 import struct
 from collections.abc import Iterable
 
+from farhand.cluster.launch.ports import HeldPorts
+
 _PROBE_SECONDS = 4.0  # Time for a third try at a connection, which Linux makes after three seconds.
 _PROBES_AT_ONCE = 256
 _SIOCGIFADDR = 0x8915
 
 
 class Ports:
-    """Keeps the workers' ports bound, so that the system hands out none of them while its worker is down."""
+    """The ports of one host's workers."""
 
     def __init__(self) -> None:
-        self._held: list[socket.socket] = []
+        self._held = HeldPorts()
         self._greeters: dict[tuple[str, int], asyncio.Server] = {}
 
     async def reserve(self, ports: list[int]) -> list[int]:
         """Takes these ports, and a free one for each 0."""
-        with contextlib.ExitStack() as stack:
-            held = []
-            for port in ports:
-                both = socket.has_dualstack_ipv6()
-                held.append(stack.enter_context(socket.socket(socket.AF_INET6 if both else socket.AF_INET)))
-                if both:
-                    held[-1].setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-                # With this option on both, a worker can bind a port that is held here, since nothing listens on it.
-                held[-1].setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    held[-1].bind(("", port))
-                except OSError as error:
-                    problem = (
-                        "is already in use" if error.errno == errno.EADDRINUSE else f"is refused: {error.strerror}"
-                    )
-                    raise ValueError(f"port {port} {problem}") from None
-            stack.pop_all()
-        self._held += held
-        return [each.getsockname()[1] for each in held]
+        taken = []
+        for port in ports:
+            try:
+                taken.append(self._held.hold("", port))
+            except OSError as error:
+                problem = "is already in use" if error.errno == errno.EADDRINUSE else f"is refused: {error.strerror}"
+                raise ValueError(f"port {port} {problem}") from None
+        return taken
 
     async def greet(self, address: str, ports: list[int], word: str) -> str:
         """Says `word` to whoever dials these ports, and returns the address that it bound.
