@@ -175,6 +175,19 @@ def test_a_signal_leaves_nothing_not_even_a_frozen_worker(lab, number):
     assert (lab.desk.home / "cluster.json").exists() == (number == signal.SIGKILL)
 
 
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_killed_agent_is_replaced_at_once_although_its_worker_had_a_subprocess(lab, is_detached):
+    start = f"lambda: __import__('os').system('{'setsid ' * is_detached}sleep 600 &')"
+    with lab.up("--ssh", "a", "--allow-code", "--timeout", "600") as up, program(up.ready() and lab) as ask:
+        assert ask(f"int(fh.call({start}, device={TASK_0!r}))") == "0"
+        [child] = wait_until(lambda: [each for each in lab.a.running("600") if each.words[0] == "sleep"])
+        lab.a.running("_agent")[0].kill()
+        up.says("is back at")
+        if is_detached:
+            child.kill()
+        lab.await_quiet([lab.a], "sleep")
+
+
 def test_ctrl_c_during_the_start_leaves_nothing(lab):
     with lab.up("--ssh", "a,b") as up:
         wait_until(lambda: lab.a.running("worker"), timeout=60)

@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -24,6 +25,13 @@ from farhand.protos.version import VERSION
 _FIRST_SILENCE = 30.0  # Until the launcher says how long it may be silent.
 _STOP_GRACE = 1.0
 _PATH_OPTIONS = ("--data-dir", "--spill-dir", "--plugin")
+# It outlives the agent, however that ends. Each line that it reads lists the workers' process groups. ssh would not end
+# while any process had its stderr, so the launcher is told.
+_GUARD = """
+while read -r line; do last=$line; done
+for group in $last; do kill -s KILL -- "-$group"; done
+printf %s "$1"
+"""
 
 
 def main(words: Sequence[str]) -> int:
@@ -32,16 +40,21 @@ def main(words: Sequence[str]) -> int:
             f"farhand {VERSION}, with protocol {messages.PROTOCOL}" + ("" if sys.platform == "linux" else " off Linux")
         )
         return 0
-    with contextlib.suppress(asyncio.CancelledError):
-        asyncio.run(Agent().serve())
+    command = ["sh", "-c", _GUARD, "farhand-guard", messages.encode(ended=True).decode()]
+    guard = subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    assert guard.stdin
+    with guard, contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(Agent(guard.stdin).serve())
     return 0
 
 
 class Agent:
     """One event loop owns every field. Its thread starts the workers, so Linux ends them if this process is killed."""
 
-    def __init__(self) -> None:
-        self._silence = _FIRST_SILENCE
+    def __init__(self, guard: IO[bytes]) -> None:
+        self._guard, self._silence = guard, _FIRST_SILENCE
         self._ports = Ports()
         self._secrets: dict[str, IO[bytes]] = {}
         self._options: list[str] = []
@@ -76,6 +89,8 @@ class Agent:
             for task in serving:
                 task.cancel()
             await asyncio.gather(*map(_stop, self._workers.values()))
+            self._workers.clear()
+            self._tell_guard()
 
     async def _obey(self, number: int, verb: str, **arguments: Any) -> None:
         try:
@@ -116,6 +131,7 @@ class Agent:
                 )
             finally:
                 os.close(writer)
+            self._tell_guard()
             lines = asyncio.StreamReader(messages.MAX_LINE)
             transport, _ = await asyncio.get_running_loop().connect_read_pipe(
                 lambda: asyncio.StreamReaderProtocol(lines), pipe
@@ -132,7 +148,12 @@ class Agent:
         """How the worker ended, once it has."""
         code = await self._workers[task].wait()
         _signal(self._workers.pop(task), signal.SIGKILL)  # For the processes that it started.
+        self._tell_guard()
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+
+    def _tell_guard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._guard.write(" ".join(str(worker.pid) for worker in self._workers.values()).encode() + b"\n")
 
 
 def _say(**fields: Any) -> None:

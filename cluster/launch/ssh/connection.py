@@ -119,6 +119,8 @@ class Connection:
                     self._printed.append(text)
                 if text == LOGGED_IN:
                     self._logged_in.set()
+            elif message.get("ended"):
+                break
             elif (answer := self._answers.get(message.get("number", -1))) and not answer.done():
                 answer.set_result(message)
         await asyncio.wait([log], timeout=1)

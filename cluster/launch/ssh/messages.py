@@ -1,7 +1,8 @@
 """What the launcher and a host's agent say over ssh's stdin and stdout: a JSON object a line.
 
 An order has a `verb`, its arguments and a `number`. Its answer has that number, and a `result` or an `error`. A line
-with no number is a heartbeat, which the agent echoes. Login scripts may print too, so every message has a mark.
+with no number is a heartbeat, which the agent echoes. The last line says that the agent has `ended`. Login scripts may
+print too, so every message has a mark.
 """
 
 from __future__ import annotations
