@@ -57,7 +57,7 @@ class Announcer:
         self._leaving, self._left = threading.Event(), threading.Event()
 
     def join(self) -> None:
-        self._enter()
+        self._enter(self._dialer)
         threading.Thread(target=self._keep, name="farhand-announcer", daemon=True).start()
 
     def stop(self, *, drain: float) -> None:
@@ -74,9 +74,9 @@ class Announcer:
         (thread := threading.Thread(target=release, name="farhand-stop", daemon=True)).start()
         thread.join(_LEAVE_WAIT)
 
-    def _enter(self) -> None:
+    def _enter(self, dialer: Dialer | None) -> None:
         while True:
-            self._claim = claim = Claim(self._folder, self._job, self._index, self._dialer)
+            self._claim = claim = Claim(self._folder, self._job, self._index, dialer)
             with contextlib.ExitStack() as undo:
                 undo.callback(claim.release)
                 log_to_stderr(claim.task, self._log_level)
@@ -105,7 +105,7 @@ class Announcer:
                     self.server.stop(drain=math.inf)
                 if is_displaced and not self._leaving.is_set():
                     self._check_secrets()
-                    self._enter()
+                    self._enter(None)  # Or two that cannot dial each other would take turns at one name for ever.
                     is_displaced = False
                 trouble = ""
             except (Error, OSError) as error:

@@ -8,20 +8,19 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import grpc
-
+from farhand.cluster.joining import probe
 from farhand.cluster.joining.folder import Entry, Folder, folder_in
-from farhand.cluster.joining.probe import State, judge, knock
+from farhand.cluster.joining.probe import State, Verdict, knock
 from farhand.cluster.security.access import Access
 from farhand.cluster.specs.description import describe, find_task
 from farhand.cluster.specs.device import parse_task, task_name
 from farhand.cluster.transport.channels import Dialer
-from farhand.protos import wire
-from farhand.protos.errors import Error, InvalidArgumentError, UnauthenticatedError
+from farhand.protos.errors import Error, InvalidArgumentError
 from farhand.protos.monitor_pb2 import TaskStatus
 
 _LEAST_WAIT = 2.5  # Longer than a name lookup may take, so that a stuck one does not pass for a busy worker.
 _MAX_THREADS = 256
+_DOWN = (State.SILENT, State.UNREACHABLE, State.DEAD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,33 +95,20 @@ def absence(last: Finding, dialer: Dialer) -> Finding | None:
     """If a folder's entry leads nowhere."""
     if last.entry is None or (verdict := knock(last.entry, dialer.failure_timeout / 4)).state is State.SILENT:
         return None
-    return Finding(last.task, last.address, "down", f"{verdict.problem}.")
+    return _finding(last, verdict)
 
 
 def ask(channel: Any, last: Finding, dialer: Dialer, wait: float) -> Finding:
-    task, address, entry = last.task, last.address, last.entry
-    try:
-        status = dialer.status_over(channel, wait)
-    except grpc.RpcError as error:
-        # A frozen process fails sooner, since it opens no connection. Opening one needs no GIL, and answering does.
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            problem = f"{task} ({address}) is alive but gave no figures in {wait:g} s. An op may be holding the GIL."
-            return Finding(task, address, "busy", problem)
-        cause = dialer.explain(error, task, address)
-        return Finding(task, address, "refused" if isinstance(cause, UnauthenticatedError) else "down", str(cause))
-    if entry is not None and (verdict := judge(entry, status)).state is State.DEAD:
-        return Finding(task, address, "down", f"{verdict.problem}.")
-    if status.task != task:
-        problem = f"{task} should be at {address}, but {status.task} is there. Check the cluster file."
-        return Finding(task, address, "mismatch", problem)
-    if status.protocol != wire.PROTOCOL_VERSION:
-        problem = (
-            f"{task} ({address}) speaks protocol {status.protocol}, and this command {wire.PROTOCOL_VERSION}. "
-            "Install the same version of farhand on both."
-        )
-        return Finding(task, address, "mismatch", problem, status)
+    return _finding(last, probe.ask(channel, last.task, last.address, last.entry, dialer, wait))
+
+
+def _finding(last: Finding, verdict: Verdict) -> Finding:
+    state, problem, status = verdict
+    word = "down" if state in _DOWN else state.name.lower()
+    if status is None or state is State.MISMATCH:
+        return Finding(last.task, last.address, word, f"{str(problem).rstrip('.')}.", status)
     ops, cores = (_rate(last.status, status, name) for name in ("ops_run", "cpu_seconds"))
-    return Finding(task, address, "draining" if status.draining else "up", None, status, ops, cores)
+    return Finding(last.task, last.address, word, None, status, ops, cores)
 
 
 def _rate(before: TaskStatus | None, now: TaskStatus, name: str) -> float | None:

@@ -24,7 +24,7 @@ from farhand.client.connection.state import ContextState
 from farhand.client.threads.uninterrupted import uninterrupted
 from farhand.client.threads.waiting import Signal, wait_on
 from farhand.cluster.joining.folder import ABANDONED, HEARTBEAT, SECRETS, STALE, Entry, Folder
-from farhand.cluster.joining.probe import State, Verdict, aside, probe
+from farhand.cluster.joining.probe import UNFIT, State, Verdict, aside, probe
 from farhand.cluster.security.access import Access
 from farhand.cluster.specs.address import canonical_host, split_address
 from farhand.cluster.specs.description import Description, describe
@@ -36,6 +36,7 @@ _log = logging.getLogger("farhand.client")
 _LOOK_EVERY = 0.25
 _PROBE_AGAIN = 30.0  # For an entry that nobody touches.
 _BRIEF_WAIT = 1.0
+_QUIET = (State.SILENT, State.BUSY)
 
 
 @dataclasses.dataclass
@@ -129,7 +130,7 @@ class Follower:
             if lead.verdict is None:
                 if lead.entry.touched > self._newest - STALE or now < lead.asked + _BRIEF_WAIT:
                     return True
-            elif lead.verdict.state is State.UP or (lead.verdict.state is State.SILENT and now < lead.stirred + STALE):
+            elif lead.verdict.state is State.UP or (lead.verdict.state in _QUIET and now < lead.stirred + STALE):
                 return True
         return any(not (link.session.up or link.down) for link in links.values())
 
@@ -142,7 +143,7 @@ class Follower:
         # A stranger may have a dead worker's port, so a refusal counts only from one that keeps its entry fresh.
         leads = [] if self._state.dialled or count == 0 else self._leads.values()
         verdicts = [lead.verdict for lead in leads if lead.verdict and (lead.is_reported or count is None)]
-        return next((verdict.problem for verdict in verdicts if verdict.state is State.REFUSES), None)
+        return next((verdict.problem for verdict in verdicts if verdict.state in UNFIT), None)
 
     def _tally(self, count: int | None) -> str:
         tally = f"{self._up()} have answered" + ("" if count is None else f", of the {count} that are needed")
@@ -233,7 +234,7 @@ class Follower:
                     self._newest = max(self._newest, entry.touched)
                 if is_alive:
                     lead.stirred = now
-                is_amiss = verdict.state in (State.REFUSES, State.UNREACHABLE)
+                is_amiss = verdict.state in (*UNFIT, State.UNREACHABLE)
                 if is_alive and is_amiss and not lead.is_reported:
                     lead.is_reported = True
                     _log.warning("a worker in %s is left out: %s", self.folder, verdict.problem)
@@ -284,7 +285,10 @@ def alive_in(folder: Folder, dialer: Dialer, timeout: float) -> Description:
     verdicts = {entry: answer.result() for entry, answer in asked.items() if answer.done()}
     if tasks := {entry.task: entry.address for entry, verdict in verdicts.items() if verdict.state is State.UP}:
         return _described(tasks)
-    if any(verdict.state is State.REFUSES for verdict in verdicts.values()):
+    for verdict in verdicts.values():
+        if verdict.state is State.MISMATCH and verdict.problem:
+            raise verdict.problem
+    if any(verdict.state is State.REFUSED for verdict in verdicts.values()):
         raise errors.UnauthenticatedError(
             f"the workers in {folder} do not take this context's secrets, which cannot change. Open another context "
             "with fh.connect"

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from farhand.cluster.joining.folder import ABANDONED, DRAFT, STALE, Entry, Folder, new_id, write_new
-from farhand.cluster.joining.probe import State, aside, knock, probe
+from farhand.cluster.joining.probe import ALIVE, State, aside, knock, probe
 from farhand.cluster.specs.device import task_name
 from farhand.cluster.transport.channels import Dialer
 from farhand.protos import errors
@@ -33,11 +33,12 @@ _TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
 class Claim:
     """One thread uses it at a time."""
 
-    def __init__(self, folder: Folder, job: str, index: int | None, dialer: Dialer) -> None:
-        """Takes that index, or else the lowest that is free once the dead have been cleared away."""
+    def __init__(self, folder: Folder, job: str, index: int | None, dialer: Dialer | None) -> None:
+        """Takes that index, or else the lowest that is free. With a dialer, it first clears the dead away."""
         self._folder, self._file, self._content = folder, f"{new_id()}.json", b"{}\n"
         with folder.explained("write to"):
-            _clear(folder, None if index is None else task_name(job, index), dialer)
+            if dialer is not None:
+                _clear(folder, None if index is None else task_name(job, index), dialer)
             listed = set(folder.tasks(folder.names()))
             for self.task in (task_name(job, n) for n in (itertools.count() if index is None else [index])):
                 if not (self.task in listed and folder.entry(self.task)) and self._take():
@@ -122,7 +123,7 @@ def _clear(folder: Folder, wanted: str | None, dialer: Dialer) -> None:
         state = answer.result() if answer is not None and answer.done() else State.UNREACHABLE
         if state is State.DEAD:
             _remove(entry.path)
-        elif is_due and state not in (State.UP, State.DRAINING) and (state is State.UNREACHABLE or age > ABANDONED):
+        elif is_due and state not in ALIVE and (state is State.UNREACHABLE or age > ABANDONED):
             _log.warning("%s has given no sign of life for %.0f s, so its name is free again", entry.task, age)
             _remove(entry.path)
     for place in (folder.path, *map(folder.place, folder.tasks(folder.names()))):

@@ -1,4 +1,4 @@
-"""Whether the worker that wrote an entry is still there. Only an answer from its address can prove that it is not."""
+"""How a task is, by its answer. Only an answer from its address can prove that an entry's worker is gone."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -26,15 +26,22 @@ T = TypeVar("T")
 class State(enum.Enum):
     UP = enum.auto()
     DRAINING = enum.auto()
-    REFUSES = enum.auto()  # It has other secrets or another protocol, or is a stranger at a dead worker's port.
+    BUSY = enum.auto()  # It is alive, but an op holds the GIL.
+    REFUSED = enum.auto()  # It has other secrets, or is a stranger at a dead worker's port.
+    MISMATCH = enum.auto()  # It is another task, or speaks another protocol.
     SILENT = enum.auto()  # Its port is open.
     UNREACHABLE = enum.auto()
     DEAD = enum.auto()
 
 
+ALIVE = (State.UP, State.DRAINING, State.BUSY)
+UNFIT = (State.REFUSED, State.MISMATCH)
+
+
 class Verdict(NamedTuple):
     state: State
     problem: errors.Error | None = None
+    status: TaskStatus | None = None
 
 
 def this_machine() -> str:
@@ -67,7 +74,7 @@ def knock(entry: Entry, timeout: float) -> Verdict:
             problems.append(error)
     refused = [isinstance(problem, ConnectionRefusedError) for problem in problems]
     if all(refused) or (any(refused) and is_loopback(host)):  # A machine may have no ::1.
-        return ended(entry)
+        return _ended(entry)
     return _verdict(State.UNREACHABLE, entry, f"cannot be reached: {problems[refused.index(False)]}")
 
 
@@ -75,26 +82,36 @@ def probe(entry: Entry, dialer: Dialer) -> Verdict:
     """It takes up to about the dialer's failure timeout."""
     if (verdict := knock(entry, dialer.failure_timeout / 4)).state is not State.SILENT:
         return verdict
+    with dialer.open(entry.address) as channel:
+        return ask(channel, entry.task, entry.address, entry, dialer, dialer.failure_timeout * 0.7)
+
+
+def ask(channel: Any, task: str, address: str, entry: Entry | None, dialer: Dialer, wait: float) -> Verdict:
+    """With an entry, only the process that wrote it counts. `wait` must outlast the opening of a connection."""
+    who = f"{task} ({address})"
     try:
-        status = dialer.status(entry.address, dialer.failure_timeout * 0.7)
+        status = dialer.status_over(channel, wait)
     except grpc.RpcError as error:
-        problem = dialer.explain(error, entry.task, entry.address)
-        return Verdict(State.REFUSES if isinstance(problem, errors.UnauthenticatedError) else State.SILENT, problem)
-    return judge(entry, status)
-
-
-def judge(entry: Entry, status: TaskStatus) -> Verdict:
-    if (status.task, status.incarnation) != (entry.task, entry.incarnation):
-        return ended(entry)
+        # A frozen process fails sooner, since it opens no connection. Opening one needs no GIL, and answering does.
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            problem = f"{who} is alive but gave no figures in {wait:g} s. An op may be holding the GIL"
+            return Verdict(State.BUSY, errors.UnavailableError(problem, task=task))
+        cause = dialer.explain(error, task, address)
+        return Verdict(State.REFUSED if isinstance(cause, errors.UnauthenticatedError) else State.SILENT, cause)
+    if entry is not None and (status.task, status.incarnation) != (task, entry.incarnation):
+        return _ended(entry)
+    if status.task != task:
+        problem = f"{task} should be at {address}, but {status.task} is there. Check the cluster file"
+        return Verdict(State.MISMATCH, errors.FailedPreconditionError(problem, task=task))
     if status.protocol != wire.PROTOCOL_VERSION:
-        problem = f"{entry.task} ({entry.address}) runs farhand {status.version}, whose protocol is another"
-        cure = "Install the same release on every host"
-        return Verdict(State.REFUSES, errors.FailedPreconditionError(f"{problem}. {cure}", task=entry.task))
-    return _verdict(State.DRAINING, entry, "is draining") if status.draining else Verdict(State.UP)
-
-
-def ended(entry: Entry) -> Verdict:
-    return _verdict(State.DEAD, entry, "has ended, and left its entry for the next worker to clear")
+        problem = (
+            f"{who} speaks protocol {status.protocol} (farhand {status.version}), and this process "
+            f"{wire.PROTOCOL_VERSION}. Install the same version of farhand on both"
+        )
+        return Verdict(State.MISMATCH, errors.FailedPreconditionError(problem, task=task), status)
+    if status.draining:
+        return Verdict(State.DRAINING, errors.UnavailableError(f"{who} is draining", task=task), status)
+    return Verdict(State.UP, None, status)
 
 
 def aside(work: Callable[[], T]) -> Future[T]:
@@ -109,6 +126,10 @@ def aside(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="farhand-probe", daemon=True).start()
     return answer
+
+
+def _ended(entry: Entry) -> Verdict:
+    return _verdict(State.DEAD, entry, "has ended, and left its entry for the next worker to clear")
 
 
 def _verdict(state: State, entry: Entry, problem: str) -> Verdict:

@@ -1,5 +1,6 @@
 """Workers take names in a folder, make its secrets and say where they are."""
 
+import ctypes
 import errno
 import os
 import socket
@@ -21,7 +22,7 @@ from farhand.cluster.joining.folder import ABANDONED, Folder
 from farhand.cluster.security.access import Access
 from farhand.cluster.transport.channels import Dialer
 
-from support import TASK_0, TASK_1, TASK_2, free_ports, refusing_address, run_python
+from support import TASK_0, TASK_1, TASK_2, free_ports, refusing_address, run_python, wait_until
 
 
 @pytest.fixture
@@ -98,6 +99,27 @@ def test_only_proof_or_long_silence_frees_a_name(folder, monkeypatch):
         assert claim(folder, 1).task == TASK_1, "a name that is asked for is given once its holder is out of reach"
         with pytest.raises(fh.errors.AlreadyExistsError, match="leave out --task"):
             claim(folder, 0)
+
+
+def test_an_op_that_holds_the_gil_for_very_long_does_not_cost_its_worker_its_name(joiners, tmp_path):
+    def hog():
+        (tmp_path / "reached").touch()
+        return ctypes.PyDLL(None).pause()
+
+    worker, folder = joiners.start("--allow-code"), Folder(joiners.path)
+    with fh.connect(joiners.path):
+        held = fh.call(hog, device=TASK_0)  # noqa: F841
+        wait_until((tmp_path / "reached").exists)
+        backdate(joiners.entries()[TASK_0].path, 2 * ABANDONED)
+        assert Claim(folder, "worker", None, Dialer(folder.access(None, None), 3)).task == TASK_1
+        worker.end()
+
+
+def test_workers_that_cannot_dial_each_other_do_not_take_turns_at_one_name(joiners):
+    with refusing_address() as one, refusing_address() as other:
+        first = joiners.start("--bind", "127.0.0.1:0", advertise=one)
+        assert joiners.start("--bind", "127.0.0.1:0", advertise=other).task == TASK_0
+        assert (first.ready().task, [entry.address for entry in joiners.entries().values()]) == (TASK_1, [other, one])
 
 
 def test_a_worker_that_was_killed_while_making_the_secrets_leaves_no_obstacle(joiners):

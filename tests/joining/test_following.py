@@ -266,6 +266,14 @@ def test_an_update_ends_the_following_unless_it_fails_and_a_folder_resumes_it(pa
     assert followers() == 0
 
 
+def test_workers_of_another_protocol_are_named_as_such(pair, monkeypatch):
+    with fh.connect({}, credentials=pair.path / "cluster.pem") as ctx:
+        monkeypatch.setattr("farhand.protos.wire.PROTOCOL_VERSION", 99)
+        for attempt in (fh.connect, ctx.update_cluster):
+            with pytest.raises(fh.errors.FailedPreconditionError, match="Install the same"):
+                attempt(pair.path)
+
+
 def test_the_folders_secrets_are_needed_and_allow_code(pair):
     with fh.connect(pair.path):
         assert fh.call(np.negative, fh.ones(2), device=TASK_1).tolist() == [-1, -1]
