@@ -61,6 +61,7 @@ def _kept(path: Path, text: str) -> Iterator[None]:
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
+            own = os.fstat(descriptor)
         os.replace(draft, path)
     except OSError:
         os.unlink(draft)
@@ -68,7 +69,7 @@ def _kept(path: Path, text: str) -> Iterator[None]:
     try:
         yield
     finally:
-        # A later cluster may have taken the name.
+        # A later cluster may have taken the name, and with the same credentials.
         with contextlib.suppress(OSError):
-            if path.read_bytes() == data:
+            if os.path.samestat(path.stat(), own) and path.read_bytes() == data:
                 path.unlink()

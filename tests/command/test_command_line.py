@@ -12,6 +12,7 @@ import pytest
 
 import farhand as fh
 from farhand._cli import main
+from farhand._cli.cluster_file import published
 
 from support import MM, PS, TASK_0, TASK_1, M, free_ports, run_python, wait_until
 
@@ -195,6 +196,16 @@ def test_up_writes_a_file_that_connect_reads_and_cleans_up(tmp_path, name, numbe
         assert stop(up, number) == (0, "", "")
     assert not any(worker.is_running() for worker in workers)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cluster_that_ends_leaves_the_files_of_its_successor_although_they_share_credentials(tmp_path):
+    out, spec = tmp_path / "cluster.json", fh.ClusterSpec({"worker": ["127.0.0.1:7000"]})
+    with contextlib.ExitStack() as first:
+        first.enter_context(published(out, spec, "one", "the same"))
+        with published(out, spec, "two", "the same"):
+            first.close()
+            assert sorted(os.listdir(tmp_path)) == ["cluster.json", "cluster.json.pem", "cluster.json.token"]
+    assert os.listdir(tmp_path) == []
 
 
 def test_up_reports_a_lost_worker_and_ends_with_the_last():
