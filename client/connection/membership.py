@@ -27,7 +27,8 @@ def update(state: ContextState, description: Description, timeout: float | None)
     """All or nothing. Tasks that it adds or moves have `timeout` to answer. With None, each is taken in as it does.
 
     Pools hand over the blocks of the tasks that leave. Once that has begun, an interruption ends only the wait. If a
-    pool cannot, the update is undone, except that tasks which are out of reach stay removed.
+    pool cannot, the update is undone, except that tasks which are out of reach stay removed, and that new ones stay
+    if a pool has come to need them.
     """
     given_up = threading.Event()
     try:
@@ -72,7 +73,8 @@ def _update(state: ContextState, description: Description, timeout: float | None
                 staying = {task: link for task, link in before.items() if task in kept or link in state.departing}
                 state.change(staying, list(added.values()), filters)
                 wanted = {}
-                _hand_over(state, wanted)
+                if (need := _hand_over(state, wanted)) is not None:
+                    _keep_newcomers(state, need)
                 raise objection.error()
             _drain(state, [link.session for link in state.departing])
         finally:
@@ -127,6 +129,15 @@ def _hand_over(state: ContextState, wanted: dict[str, str]) -> errors.Failure | 
         objection: errors.Failure | None = next(filter(None, map(ask, refused)), None)
         if state.closed or not any(link.down for link in state.departing):
             return objection
+
+
+def _keep_newcomers(state: ContextState, need: errors.Failure) -> None:
+    """Work went on while pools had their room. One that was to replace a task cannot stay beside it, under one name."""
+    if newcomers := {link.task: link for link in state.departing if link.task not in state.dialled}:
+        rest = [link for link in state.departing if link.task not in newcomers]
+        state.change(state.dialled | newcomers, rest, state.filters)
+        _log.warning("the update cannot be wholly undone: %s", need.message)
+        _hand_over(state, {})
 
 
 def _drain(state: ContextState, leaving: list[Session]) -> None:

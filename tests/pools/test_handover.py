@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import farhand as fh
+from farhand.client.connection import membership
 from farhand.client.pool.tasks import Tasks
 from farhand.cluster.launch.control import poll
 from farhand.cluster.launch.local import ended_tasks
@@ -251,6 +252,34 @@ def test_a_task_cannot_be_taken_while_the_others_have_no_room():
         with pytest.raises(fh.errors.ResourceExhaustedError, match=r"task:1 stays.*no room.*Add tasks"):
             cluster.remove(TASK_1)
         assert (pool.tasks, list(cluster.spec.to_dict()["worker"])) == ([TASK_0, TASK_1], [0, 1])
+        np.testing.assert_array_equal(x.numpy(), data)
+
+
+def test_a_refused_update_keeps_the_newcomer_that_the_pool_has_come_to_need(monkeypatch, caplog):
+    def hand_over(*arguments):
+        objection = real(*arguments)
+        if not later:  # As another thread may, while the pool has both tasks.
+            later.append(fh.asarray(data[: len(data) // 2], device=pool))
+            ctx.sync()
+        return objection
+
+    data, later, real = ramp(6 * MIB), [], membership._hand_over
+    tasks = [{"cluster": {"worker": {n: "127.0.0.1:0"}}, "task": {"type": "worker", "index": n}} for n in range(2)]
+    with (
+        fh.Server(tasks[0], memory_limit="7MiB") as old,
+        fh.Server(tasks[1], memory_limit="5MiB") as new,
+        fh.connect({"worker": [old.address]}) as ctx,
+    ):
+        x = fh.asarray(data, device=(pool := ctx.pool(tolerate=0)))
+        ctx.sync()
+        monkeypatch.setattr(membership, "_hand_over", hand_over)
+        with pytest.raises(fh.errors.ResourceExhaustedError, match="task:0 stays"):
+            ctx.update_cluster({"worker": {1: new.address}})
+        np.testing.assert_array_equal(x.numpy(), data)
+        assert pool.tasks == [TASK_0, TASK_1] and "task:1 stays" in warnings_in(caplog)[-1]
+        later[0] = None
+        ctx.sync()
+        ctx.update_cluster({"worker": [old.address]})
         np.testing.assert_array_equal(x.numpy(), data)
 
 
