@@ -18,12 +18,13 @@ import farhand as fh
 from farhand.client.arrays import tree
 from farhand.client.arrays.apply import apply
 from farhand.client.connection import session as client_session
+from farhand.client.connection import state as client_state
 from farhand.client.pool.pool import MAX_BLOCKS
 from farhand.client.tracing.plan import MAX_PART_BYTES
 from farhand.client.values import signatures
 from farhand.cluster.security.access import Access
 from farhand.cluster.specs import files
-from farhand.cluster.transport.channels import SERVICE
+from farhand.cluster.transport.channels import SERVICE, Dialer
 from farhand.ops.base import REGISTRY, define
 from farhand.protos import wire
 from farhand.protos.wire import KIB, MIB
@@ -446,7 +447,9 @@ def test_a_run_of_wide_ops_is_cut_into_batches_by_size(slow, monkeypatch, traced
 # Contexts
 
 
-def test_a_full_worker_refuses_one_more_context_until_another_leaves():
+def test_a_full_worker_refuses_one_more_context_until_another_leaves(monkeypatch):
+    # A worker that takes longer over a farewell keeps that place until its lease ends.
+    monkeypatch.setattr(client_state, "_FAREWELL", 60)
     with (
         fh.LocalCluster({"worker": 1}) as cluster,
         fh.connect(cluster),
@@ -466,8 +469,11 @@ def test_a_full_worker_refuses_one_more_context_until_another_leaves():
             finally:
                 stream.cancel()
                 commands.put(None)
-        with fh.connect(cluster), pytest.raises(Exhausted, match=r"already serves 1,?024 contexts"):
-            fh.connect(cluster, timeout=600)
+        # The refused one's last redial may arrive after the other has left, and then has that place for its own lease.
+        with fh.connect(cluster, lease=600), pytest.raises(Exhausted, match=r"already serves 1,?024 contexts"):
+            fh.connect(cluster, timeout=600, lease=0.01)
         assert (kept @ kept).numpy().tolist() == MM
+        dialer = Dialer(Access(cluster.token), 60)
+        wait_until(lambda: dialer.status(cluster.address(TASK_0), 60).contexts < leases.MAX_SESSIONS)
         with fh.connect(cluster):
             assert holds_ones(ones(3), 3)
