@@ -12,6 +12,7 @@ from farhand.checkpoint._folders import Folder, PathLike, folder_at
 from farhand.checkpoint._format import Entry, Key
 from farhand.client.arrays.array import Array
 from farhand.client.arrays.pointer import anchor_of
+from farhand.client.arrays.tensor import wrap
 from farhand.client.arrays.variable import Variable, replicas_of
 from farhand.client.dispatch import scope
 from farhand.client.values.value import Value
@@ -25,8 +26,9 @@ def restore(path: PathLike, state: State) -> State:
     """Returns the state that was saved at `path`, which must have the nesting, shapes and dtypes of `state`.
 
     Named fields go by name, and a list of plain values comes back at its saved length. Variables, optimisers and
-    generators are set in place, and each tensor is new, on the device that it has in `state`. A stale variable comes
-    back on the task that now has its name. Nothing changes until all has been verified and has arrived.
+    generators are set in place, and each tensor is new, with the device and split axis that it has in `state`. A stale
+    variable comes back on its pool, or on the task that now has its name. Nothing changes until all has been verified
+    and has arrived.
     """
     folder = folder_at(path)
     _nesting.flattened(state)  # Refuses what no checkpoint could fit.
@@ -48,12 +50,13 @@ def restore(path: PathLike, state: State) -> State:
             for key, arrays in holders.items():
                 places = [homes[anchor_of(array).place] for array in arrays]
                 staged = _staging.upload(_format.verified(folder, entries[key]), entries[key], places)
-                for array, tensor in zip(arrays, staged, strict=True):
+                for array in arrays:
+                    value = _staging.split_as(anchor_of(array), anchor_of(staged.pop(0)))
                     if isinstance(array, Variable):
-                        results[key], assignments[id(array)] = leaves[key], (array, anchor_of(tensor))
+                        results[key], assignments[id(array)] = leaves[key], (array, value)
                     else:
-                        results[key] = tensor
-                        tensors.append(anchor_of(tensor))
+                        results[key] = wrap(value)
+                        tensors.append(value)
         restored = saved.mapped(lambda key, _: results[key], state)
         _staging.switch(list(assignments.values()), tensors, changes)
     return cast(State, restored)

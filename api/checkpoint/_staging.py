@@ -97,6 +97,13 @@ def upload(chunks: Iterator[bytes], entry: Entry, places: Sequence[Place]) -> li
     return tensors
 
 
+def split_as(given: Value, value: Value) -> Value:
+    """The split axis decides how a pool's sums round."""
+    if value.axis == given.axis or (given.axis or 0) >= reading.resolve(value).ndim:
+        return value
+    return _run(resplit, [value], source_lines.here(), axis=given.axis)[0]
+
+
 def _put(array: Any, place: Place) -> Tensor:
     return wrap(run_op(identity, [host_value(array)], {}, source_lines.here(), place)[0])
 
@@ -114,7 +121,6 @@ def switch(
 ) -> None:
     """Gives each variable its value and makes the other `changes`, once every task has shown that it is ready."""
     site = source_lines.here()
-    assignments = [(variable, _split_as(anchor_of(variable), value, site)) for variable, value in assignments]
     living = {anchor_of(variable): value for variable, value in assignments if _lives(anchor_of(variable), value, site)}
     rehearsals = [_run(variables.rehearse, pair, site, update=variables.assign.name)[0] for pair in living.items()]
     _wait([*rehearsals, *tensors, *(value for _, value in assignments)])
@@ -140,10 +146,6 @@ def switch(
 
     uninterrupted(commit)
     _wait([_run(variables.read, [handle], site)[0] for handle in handles])
-
-
-def _split_as(handle: Value, value: Value, site: int) -> Value:
-    return value if value.axis == handle.axis else _run(resplit, [value], site, axis=handle.axis)[0]
 
 
 def _lives(handle: Value, value: Value, site: int) -> bool:
