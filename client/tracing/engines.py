@@ -12,9 +12,10 @@ import numpy as np
 from farhand.client.tracing.graph import Graph, Node, Slot
 from farhand.client.values.client_place import CLIENT
 from farhand.client.values.signatures import freeze
+from farhand.cluster.specs.device import POOL, Device
 from farhand.ops.base import REGISTRY, identity, stop_gradient
 from farhand.ops.elementwise import UFUNCS
-from farhand.protos import wire
+from farhand.protos import forms, wire
 from farhand.protos.errors import AlreadyExistsError, InvalidArgumentError
 
 Rewrite = Callable[[Graph], Graph]
@@ -72,12 +73,14 @@ def _evaluate(node: Node, known: dict[Slot, Any]) -> list[Any] | None:
         return None
     if not all(slot in known and _small(slot) for slot in node.slots):
         return None
+    # The copies keep their memory order, which decides how sums round.
+    operands = [forms.copied(known[x]) if type(x) is Slot else x for x in node.inputs]
     try:
         with np.errstate(all="ignore"):
-            result = op.bind(np, dict(node.attrs))(*[known[x].copy() if type(x) is Slot else x for x in node.inputs])
+            result = op.bind(np, dict(node.attrs))(*operands)
     except Exception:
         return None  # It fails at each call instead, as it would have eagerly.
-    return [np.array(part) for part in (result if isinstance(result, tuple | list) else [result])]
+    return [forms.copied(np.asarray(part)) for part in (result if isinstance(result, tuple | list) else [result])]
 
 
 def _merge_repeats(graph: Graph) -> Graph:
@@ -89,6 +92,8 @@ def _merge_repeats(graph: Graph) -> Graph:
 
     def nearest(slot: Slot, device: str) -> Slot:
         slot = origin = same.get(slot, slot)
+        if Device(device).type == POOL:  # A copy that comes back is split afresh.
+            return slot
         while origin.device != device and origin in copied:
             origin = copied[origin]
         if origin.device == device:

@@ -62,7 +62,7 @@ class _Traced:
             raise InvalidArgumentError(
                 "an engine must return a graph with the inputs and as many outputs as it was given"
             )
-        self.plan = Plan(self.graph)
+        self.plan = Plan(self.graph, {symbol.index for symbol, value in trace.constants.items() if value.is_code})
 
     def __call__(self, parts: list[Any], known: dict[Any, Any]) -> Any:
         trace, outputs = self.trace, self._results.outputs

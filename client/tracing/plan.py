@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from farhand.client.connection.session import Payload
@@ -147,12 +147,15 @@ class Part:
 
 
 class Plan:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, code: Container[int]) -> None:
+        """`code` has the indices of the constants that are a user's function."""
         self._inputs = [slot.index for slot in graph.inputs]
         self._outputs = [(slot.index, Device(slot.device or CLIENT.name)) for slot in graph.outputs]
         self._constants = {
             slot.index: client_place.hold(CLIENT, array, "a constant", 0) for slot, array in graph.constants.items()
         }
+        for index, constant in self._constants.items():
+            constant.is_code = index in code
         wanted = set(graph.outputs)
         self.parts: list[Part] = []
         for nodes in reversed(_groups(graph)):
