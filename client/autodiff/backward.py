@@ -20,6 +20,7 @@ from farhand.client.dispatch.run import run_op
 from farhand.client.events import source_lines
 from farhand.client.values.place import Place
 from farhand.client.values.value import Number, Value
+from farhand.cluster.specs.device import POOL
 from farhand.ops import dtypes, elementwise, indexing
 from farhand.ops.base import identity
 from farhand.protos.errors import InvalidArgumentError, UnimplementedError
@@ -83,7 +84,11 @@ class Backward:
     def _picks_rows(self, node: RecordedOp) -> bool:
         if node.op is not indexing.gather or node.attrs["key"] != (indexing.ARRAY,) or scope.mode.get().records:
             return False
-        return node.operands[0] in self._read_values and reading.resolve(node.operands[1]).dtype.kind != "b"
+        if node.operands[0] not in self._read_values:
+            return False
+        table, rows = map(reading.resolve, node.operands)
+        # Every task of a pool would need all the rows to update a table that is whole, however many there are.
+        return rows.dtype.kind != "b" and (node.place.device.type != POOL or rows.size <= table.shape[0])
 
     def _apply_rule(self, node: RecordedOp, incoming: list[Any]) -> None:
         name = getattr(node.custom, "__qualname__", node.op.name)
