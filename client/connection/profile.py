@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import time
 from typing import Any
 
 from farhand.client.connection.session import Session
@@ -21,6 +22,7 @@ from farhand.worker.monitoring.profile import EVENT, MAX_EVENTS
 _log = logging.getLogger("farhand.client")
 _PATIENCE = 2.0  # For queued work after an exception, which a long queue must not hold up, and for a clock's reading.
 _CLOCK_READINGS = 8
+_MARKED = ("recovered", "lost", "moved")  # The journal's kinds for a change of a pool's tasks.
 
 
 class Profile:
@@ -39,6 +41,7 @@ class Profile:
         context.await_pools(ISSUED, None)
         self._file = open(self.path, "w", encoding="utf-8")  # Now, so that a bad path costs no run.
         self._origin, self._own = now(), Timeline(context.client.task, MAX_EVENTS)
+        self._began = time.time()  # `_origin`, on the journal's clock.
         self._sessions: dict[Session, None] = {}
         self._answers: dict[Session, Future] = {}
         try:
@@ -80,6 +83,11 @@ class Profile:
             wait_on(futures, lambda: all(future.done for future in futures), deadline_in(_PATIENCE if kind else None))
         finally:
             with self._file:
+                self._own.marks = [
+                    (self._origin + round((event.time - self._began) * 1e9), event.text)
+                    for event in self._context.journal.events.copy()
+                    if event.kind in _MARKED and event.time >= self._began
+                ]
                 timelines = [self._own, *(self._timeline(session, future) for session, future in answers.items())]
                 trace_file.write(self._file, timelines, self._origin)
         for each in timelines:

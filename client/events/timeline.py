@@ -33,6 +33,7 @@ class Timeline:
     dropped: int = 0
     clock_error: int = 0
     missing: str = ""  # Why its events could not be had.
+    marks: list[tuple[int, str]] = field(default_factory=list)  # When a pool changed its tasks, and how.
 
 
 recording: list[Timeline] = []

@@ -38,6 +38,8 @@ def _records(timelines: Sequence[Timeline], origin: int) -> Iterator[dict[str, A
         if remark := gap(timeline):
             end = timeline.events[-1].end if timeline.events else origin
             yield {"ph": "i", "s": "p", "cat": "gap", "name": remark, "pid": pid, "ts": (end - origin) / 1000}
+        for time, text in timeline.marks:
+            yield {"ph": "i", "s": "g", "cat": "pool", "name": text, "pid": pid, "ts": (time - origin) / 1000}
         for event in timeline.events:
             if (pid, event.thread) not in rows:
                 rows[pid, event.thread] = tid = len(timelines) + len(rows) + 1

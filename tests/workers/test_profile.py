@@ -9,7 +9,7 @@ import pytest
 import farhand as fh
 from farhand.client.connection import profile
 
-from support import CLIENT, TASK_0, TASK_1
+from support import CLIENT, TASK_0, TASK_1, TASK_2
 
 
 class Trace:
@@ -109,6 +109,21 @@ def test_a_lost_task_is_marked_and_a_restarted_one_is_recorded(cluster, cluster_
     assert trace.names(TASK_0)[-1] == "cos"
     assert "restarted" in trace.names(TASK_0, "gap")[0]
     assert trace.names(TASK_1, "gap")
+
+
+def test_a_pools_recovery_is_marked_after_the_ops_that_it_replayed(cluster, cluster_ctx, path):
+    x = fh.arange(9.0, device=(pool := cluster_ctx.pool(split_bytes=0)))
+    cluster.remove(TASK_0)  # Before the block, and so not marked.
+    x = fh.cos(x)
+    cluster_ctx.sync()
+    with cluster_ctx.profile(path):
+        cluster.kill(TASK_2)
+        pool.settle()
+    trace = Trace(path)
+    [mark] = trace.on(CLIENT, "pool")
+    assert f"lost {TASK_2}" in mark["name"]
+    assert trace.names(TASK_1)[-1] == "cos"
+    assert trace.on(TASK_1, "op")[-1]["ts"] < mark["ts"]
 
 
 def test_closing_the_context_in_the_block_still_gives_a_file(ctx, path):
