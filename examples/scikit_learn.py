@@ -1,4 +1,4 @@
-"""Trains an unchanged scikit-learn pipeline on data that lives in a worker process.
+"""Trains an unchanged scikit-learn pipeline on data that is split over a pool of workers.
 
 Run it with `python examples/scikit_learn.py`. It needs scikit-learn 1.9 or later.
 """
@@ -18,13 +18,12 @@ from sklearn.preprocessing import MinMaxScaler
 
 import farhand as fh
 
-WORKER = "/job:worker/task:0"
-
 
 def main() -> None:
     sklearn.set_config(array_api_dispatch=True)
-    with fh.LocalCluster({"worker": 1}) as cluster, fh.connect(cluster) as ctx:
-        images, labels = (fh.asarray(array, device=WORKER) for array in load_digits(return_X_y=True))
+    with fh.LocalCluster({"worker": 2}) as cluster, fh.connect(cluster) as ctx:
+        pool = ctx.pool(blocks=4, split_bytes=64 << 10)  # By default, a data set this small would be kept whole.
+        images, labels = (fh.asarray(array, device=pool) for array in load_digits(return_X_y=True))
         train_images, test_images, train_labels, test_labels = train_test_split(images, labels, random_state=0)
 
         model = make_pipeline(MinMaxScaler(), PCA(40, svd_solver="full"), LinearDiscriminantAnalysis())
@@ -32,8 +31,8 @@ def main() -> None:
 
         print(f"The predictions are on {predictions.device}")
         print(f"Accuracy on {len(test_labels)} unseen digits: {accuracy_score(test_labels, predictions):.1%}")
-        stats = ctx.stats(WORKER)
-        print(f"The worker ran {stats.ops_run} ops on {images.nbytes:,} bytes and sent back {stats.bytes_sent:,}")
+        print(f"Of {images.nbytes:,} bytes of images, the client received {ctx.stats().bytes_received:,}")
+        print(f"Ops that gathered their inputs: {pool.stats().gathers or 'none'}")
 
 
 if __name__ == "__main__":
