@@ -18,7 +18,7 @@ from xarray import apply_ufunc
 from xarray.core import indexing
 
 from farhand import _namespace as xp
-from farhand._xarray import fitting, gaps, interpolation, weighting, writing
+from farhand._xarray import fitting, gaps, grouping, interpolation, weighting, writing
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.array import Array
 from farhand.client.dispatch import scope
@@ -154,7 +154,10 @@ DETOURS: dict[tuple[str, str], Function] = {
     ("xarray.computation.computation", "_calc_idxminmax"): _to(_label, lambda array, **_: _within(array)),
     ("xarray.computation.rolling:DataArrayRolling", "_array_reduce"): _to(_rolled, lambda self, **_: _within(self.obj)),
     ("xarray.computation.weighted", "apply_ufunc"): _to(_weighing, lambda _, x, *__, **___: _within(x)),
+    ("xarray.core.groupby:DataArrayGroupByBase", "map"): _to(grouping.mapped, grouping.largest),
+    ("xarray.core.groupby:DatasetGroupByBase", "map"): _to(grouping.mapped, grouping.largest),
     ("xarray.core.indexing", "as_indexable"): _to(_indexable),
+    ("xarray.core.resample:DatasetResample", "map"): _to(grouping.resampled, grouping.largest),
     ("xarray.core.variable", "as_indexable"): _to(_indexable),
     ("xarray.core.missing", "_get_interpolator_nd"): _on_a_grid,
     ("xarray.core.missing", "_interp1d"): _to(interpolation.along_last, lambda x, *_: _within(x)),

@@ -309,6 +309,57 @@ def test_rolling_over_wide_rows(pool, name, dim):
     assert (found.name, found.attrs) == (wanted.name, wanted.attrs)
 
 
+def labelled(d):
+    """With attributes, further coordinates, a variable without time, and one whose time comes last."""
+    d = d.assign(t=d.t.assign_attrs(units="K"), height=d.rain[0].drop_vars("time"), late=d.t.T > 280)
+    coords = {"run": 3, "step": ("time", np.arange(107) * 7 % 40), "zone": (("lat", "lon"), np.arange(48).reshape(6, 8))}
+    return d.assign_coords(coords).assign_attrs(title="weather")
+
+
+MANY_GROUPS = {
+    **{name: lambda d, name=name: getattr(d.groupby("step"), name)() for name in [*SIMPLE, "prod", "any"]},
+    "first": lambda d: d.drop_vars("height").groupby("step").first(),
+    "day of the year": lambda d: anomaly(d.t, "time.dayofyear"),
+    "in the middle": lambda d: d.t.transpose("lat", "time", "lon").groupby("step").std(ddof=1, keep_attrs=False),
+    "with another dimension": lambda d: d.groupby("step").sum(["lon", "time"], min_count=20),
+    "quantiles": lambda d: d.t.groupby("step").quantile([0.1, 0.9]),
+    "quantile of a dataset": lambda d: d[["t", "rain"]].groupby("step").quantile(0.9, skipna=False),
+    "resample": lambda d: d.resample(time="10D").mean(),
+    "resample with empty bins": lambda d: d.rain.resample(time="3D").max(),
+    "last": lambda d: d.drop_vars("height").resample(time="10D").last(),
+    "bins": lambda d: d.t.groupby_bins("step", np.arange(3, 50)).mean(),
+    "two groupers": lambda d: d.t.groupby(["time.year", "step"]).mean(),
+    "cells": lambda d: d[["t", "height"]].assign_coords(zone=d.zone % 23).groupby("zone").mean(),
+}
+
+
+@pytest.mark.parametrize("name", MANY_GROUPS)
+def test_many_small_groups_are_reduced_together(shared_ctx, pool, monkeypatch, name):
+    wanted = MANY_GROUPS[name](labelled(weather()))
+    for kind in (xr.core.groupby.DataArrayGroupByBase, xr.core.groupby.DatasetGroupByBase):
+        monkeypatch.setattr(kind, "_combine", lambda *_, **__: pytest.fail("it went group by group"))
+    result, received, gathers = traffic(shared_ctx, pool, lambda d: MANY_GROUPS[name](labelled(d)))
+    assert (received, gathers) == (0, 0)
+    xr.testing.assert_allclose(found := result.as_numpy(), wanted, rtol=1e-9)
+    xr.testing.assert_identical(xr.zeros_like(found), xr.zeros_like(wanted))
+    assert [x.dtype for x in variables(found)] == [x.dtype for x in variables(wanted)]
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda d: d.t.groupby("step").mean(...),
+        lambda d: d.t.groupby("step").mean("lon"),
+        lambda d: d.drop_vars(["t", "rain", "late"]).groupby("step").mean(),
+        lambda d: d.t.groupby("step").reduce(lambda x, axis: np.nanmax(x - np.nanmean(x), axis)),
+        lambda d: d.t.assign_coords(time=d.step.values).groupby("time").mean(),
+    ],
+)
+def test_groups_that_cannot_be_stacked_go_one_by_one(pool, analysis):
+    found, wanted = (analysis(labelled(d)) for d in (on(pool, weather()), weather()))
+    xr.testing.assert_allclose(found.as_numpy(), wanted, rtol=1e-9)
+
+
 def test_xarray_has_each_function_that_farhand_wraps():
     assert [
         key for key in detours.DETOURS if not hasattr(getattr(pkgutil.resolve_name(key[0]), key[1]), "__wrapped__")
