@@ -67,7 +67,9 @@ class ZarrArray(Source):
         self.places, self._run = [volume.resolve(folder)], stores.run
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
-        out[...] = self._run(self._array.getitem(boxes.slices(box)))
+        from zarr.buffer.cpu import NDBuffer
+
+        self._run(self._array.get_orthogonal_selection(boxes.slices(box), out=NDBuffer(out)))  # type: ignore[arg-type]
 
     def part(self, box: Box) -> str:
         steps = self._array.shards or self.grain
