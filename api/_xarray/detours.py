@@ -145,6 +145,20 @@ def _on_a_grid(chooser: Function) -> Function:
     return choose
 
 
+def _read_only(theirs: property) -> property:
+    """`x.values[key] = y` would change a fetched copy, and be lost without a word."""
+    get: Any = theirs.fget
+
+    @functools.wraps(get)
+    def values(x: Any) -> Any:
+        found = get(x)
+        if isinstance(getattr(x.variable, "_data", None), Array):
+            found.flags.writeable = False
+        return found
+
+    return theirs.getter(values)
+
+
 def _to(ours: Function, data: Function = _first) -> Function:
     return lambda theirs: _detoured(theirs, ours, data)
 
@@ -154,6 +168,7 @@ DETOURS: dict[tuple[str, str], Function] = {
     ("xarray.computation.computation", "_calc_idxminmax"): _to(_label, lambda array, **_: _within(array)),
     ("xarray.computation.rolling:DataArrayRolling", "_array_reduce"): _to(_rolled, lambda self, **_: _within(self.obj)),
     ("xarray.computation.weighted", "apply_ufunc"): _to(_weighing, lambda _, x, *__, **___: _within(x)),
+    ("xarray.core.dataarray:DataArray", "values"): _read_only,
     ("xarray.core.groupby:DataArrayGroupByBase", "map"): _to(grouping.mapped, grouping.largest),
     ("xarray.core.groupby:DatasetGroupByBase", "map"): _to(grouping.mapped, grouping.largest),
     ("xarray.core.indexing", "as_indexable"): _to(_indexable),

@@ -61,6 +61,8 @@ def mapped(groups: Any, /, func: Callable[..., Any], args: Any = (), shortcut: A
     data, dim, encoded = groups._obj, groups._group_dim, groups.encoded
     if args or not _reduces(func, options, dim) or (new := encoded.unique_coord.dims[0]) in data.dims:
         return NotImplemented
+    if new in _variables(data) or (new in data.coords and dim not in data.coords[new].dims):
+        return NotImplemented
     # A named task's sums have NumPy's bits, and a mean of dates rounds by the others in its array.
     arrays = [x._data for x in _variables(data).values() if dim in x.dims]
     if not arrays or not all(isinstance(x, Array) and isinstance(x.device, Pool) and x.size for x in arrays):

@@ -257,6 +257,18 @@ def test_a_large_array_is_not_fetched_behind_the_users_back(shared_ctx):
     np.testing.assert_array_equal(data.t.data.numpy(), weather().t)
 
 
+def test_a_write_to_the_fetched_values_is_refused_and_not_lost(pool):
+    x = on(pool, weather()).rain
+    with pytest.raises(ValueError, match="read-only"):
+        x.values[0] = 99
+    x.data[0] = 99
+    x.to_numpy()[0] = x.as_numpy().values[0] = 7
+    assert (x.values[0] == 99).all()
+    x.values = weather().rain.values + 1
+    x.values[0] = 5
+    assert (x.values[0] == 5).all()
+
+
 def test_printing_moves_only_what_it_shows(shared_ctx, pool):
     text, received, gathers = traffic(shared_ctx, pool, repr)
     assert (received, gathers, text.count("farhand.Tensor<")) == (0, 0, 2)
@@ -312,7 +324,11 @@ def test_rolling_over_wide_rows(pool, name, dim):
 def labelled(d):
     """With attributes, further coordinates, a variable without time, and one whose time comes last."""
     d = d.assign(t=d.t.assign_attrs(units="K"), height=d.rain[0].drop_vars("time"), late=d.t.T > 280)
-    coords = {"run": 3, "step": ("time", np.arange(107) * 7 % 40), "zone": (("lat", "lon"), np.arange(48).reshape(6, 8))}
+    coords = {
+        "run": 3,
+        "step": ("time", np.arange(107) * 7 % 40),
+        "zone": (("lat", "lon"), np.arange(48).reshape(6, 8)),
+    }
     return d.assign_coords(coords).assign_attrs(title="weather")
 
 
@@ -350,6 +366,7 @@ def test_many_small_groups_are_reduced_together(shared_ctx, pool, monkeypatch, n
     [
         lambda d: d.t.groupby("step").mean(...),
         lambda d: d.t.groupby("step").mean("lon"),
+        lambda d: d.t.assign_coords(dayofyear=1).groupby("time.dayofyear").mean(),
         lambda d: d.drop_vars(["t", "rain", "late"]).groupby("step").mean(),
         lambda d: d.t.groupby("step").reduce(lambda x, axis: np.nanmax(x - np.nanmean(x), axis)),
         lambda d: d.t.assign_coords(time=d.step.values).groupby("time").mean(),
@@ -361,6 +378,5 @@ def test_groups_that_cannot_be_stacked_go_one_by_one(pool, analysis):
 
 
 def test_xarray_has_each_function_that_farhand_wraps():
-    assert [
-        key for key in detours.DETOURS if not hasattr(getattr(pkgutil.resolve_name(key[0]), key[1]), "__wrapped__")
-    ] == []
+    found = {key: getattr(pkgutil.resolve_name(key[0]), key[1]) for key in detours.DETOURS}
+    assert [key for key, x in found.items() if not hasattr(getattr(x, "fget", x), "__wrapped__")] == []
