@@ -89,10 +89,10 @@ choose = numpys(
 
 def _within(xp: Any, indices: Any, *, length: int) -> Any:
     indices = np.asarray(indices)
-    if indices.size and not -length <= indices.min() <= indices.max() < length:
-        wrong = indices.max() if indices.max() >= length else indices.min()
-        raise IndexError(f"index {wrong} is out of bounds for axis 0 with size {length}")
-    return np.where(indices < 0, indices + length, indices)
+    low, high = (indices.min(), indices.max()) if indices.size else (0, -1)
+    if low < -length or high >= length:
+        raise IndexError(f"index {high if high >= length else low} is out of bounds for axis 0 with size {length}")
+    return np.where(indices < 0, indices + length, indices) if low < 0 else indices.copy()
 
 
 within = numpys(

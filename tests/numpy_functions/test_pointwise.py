@@ -190,12 +190,14 @@ def test_large_results_have_the_same_bits_on_one_task_and_on_three(shared_ctx):
         small, large, zeros = fh.zeros(50, device=pool), fh.zeros(90_000, device=pool), fh.copysign(0.0, x)
         np.add.at(small, bins, x)
         np.add.at(large, bins * 1777, x)
+        np.add.at(middling := fh.zeros(5000, device=pool), bins * 100, x)
         starts = fh.sort(bins[:99] * 2000)
         folds = [f(x) for ufunc in (np.logaddexp, np.subtract) for f in (ufunc.reduce, ufunc.accumulate)]
         others = np.add.reduceat(x, starts), np.fmax(zeros, -zeros), np.fmin(zeros, 0), np.sinc(x), np.i0(x), np.cbrt(x)
-        found = fh.fetch([small, large, *folds, *others])
+        found = fh.fetch([small, large, middling, *folds, *others])
         assert pool.stats().gathers == {}
         np.testing.assert_allclose(found[0], np.bincount(*fh.fetch([bins, x])))
+        np.testing.assert_allclose(found[2][::100], found[0])
         return [each.tobytes() for each in found]
 
     options = {"split_bytes": 10_000, "gather_bytes": 0}

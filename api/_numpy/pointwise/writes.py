@@ -67,8 +67,9 @@ def _put_flat(a: Any, places: Tensor, values: Tensor) -> None:
         return
     key = []
     for length in a.shape[:0:-1]:
-        places, last = divmod(places, length)
-        key.append(last)
+        rest = places // length
+        key.append(places - rest * length)  # NumPy's remainder takes several times as long.
+        places = rest
     a[(places, *key[::-1])] = values
 
 

@@ -14,6 +14,7 @@ from farhand.ops.base import DType, Shape
 from farhand.ops.extended.missing_summaries import Summary
 from farhand.ops.extended.pointwise_methods import ASSOCIATIVE, IDEMPOTENT, bounds, change_at, folded, named, segments
 from farhand.ops.indexing import ARRAY
+from farhand.protos import wire
 from farhand.worker.pool import jobs, layout, reductions, shapes, writes
 from farhand.worker.pool.blockwise import reader
 from farhand.worker.pool.jobs import Job, algorithm
@@ -29,6 +30,9 @@ _TALLIED = IDEMPOTENT | {
     np.logical_and,
     np.logical_or,
 }
+# Changing these changes how sums round.
+_SMALL_TARGET = 4 * wire.MIB  # A task may hold a few copies of it, however small its share of the values.
+_ROUTED = 16  # Sending a value to its place takes longer than combining so many elements of two such copies.
 
 
 @algorithm("ufunc.reduce")
@@ -79,10 +83,13 @@ def _across_blocks(job: Job, x: Part, indices: Any) -> Part:
     team, ufunc, result, axis = job.team, named(job.attrs["ufunc"]), job.result, x.axis
     numbers, starts, stops = _segments_here(team, indices, x)
     read, blocks = reader(x, job.call.operands[0]), team.own_blocks(x.cuts)
+    # The segments are usually in order, and these then narrow the search to a block's own.
+    furthest, earliest = np.maximum.accumulate(stops), np.minimum.accumulate(starts[::-1])[::-1].copy()
 
     def partials(a: int, b: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """Which segments have rows of the block, and what those rows come to, with the segments' axis first."""
-        which = np.flatnonzero((starts < b) & (stops > a))
+        low, high = furthest.searchsorted(a, "right"), earliest.searchsorted(b)
+        which = low + np.flatnonzero((starts[low:high] < b) & (stops[low:high] > a))
         first, end = np.maximum(starts[which] - a, 0), np.minimum(stops[which], b) - a
         if ufunc not in ASSOCIATIVE:  # One that began earlier has to wait for its carry.
             end = np.where(starts[which] < a, 1, end)
@@ -149,7 +156,8 @@ def _points_to_tally(job: Job, ufunc: np.ufunc) -> Shape | None:
     if dtype.char in "eFD" or values.dtype != dtype or ufunc.resolve_dtypes((dtype, dtype, None))[2] != dtype:
         return None
     shape = np.broadcast_shapes(*[x.shape for x in arrays])
-    return shape if math.prod(shape) >= math.prod(target.shape[: len(key)]) * job.team.options.blocks > 0 else None
+    worth = math.prod(shape) * (_ROUTED if target.nbytes <= _SMALL_TARGET else 1)
+    return shape if worth >= math.prod(target.shape[: len(key)]) * job.team.options.blocks > 0 else None
 
 
 def _tallied(job: Job, ufunc: np.ufunc, shape: Shape) -> Any:
