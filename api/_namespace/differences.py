@@ -22,7 +22,7 @@ def diff(
         raise ValueError(f"diff: n must not be negative, but is {n}")
     parts = as_tensors(*[part for part in (prepend, x, append) if part is not None])
     x = parts[prepend is not None]
-    if n == 0 and len(parts) == 1:
+    if n == 0:  # NumPy then joins nothing to the ends.
         return reshape(x, x.shape, copy=True)
     if x.ndim == 0:
         raise ValueError("diff needs at least one dimension")

@@ -57,7 +57,7 @@ np.array_equal(x, X); np.array_equal(x, X[0]); np.shape(x); np.ndim(x); np.size(
 np.linalg.norm(x, axis=1); np.linalg.norm(x, 1, keepdims=True); np.linalg.matrix_rank(x); np.isin(x, [3], False, True)
 np.unique(np.where(x > 2.6, np.nan, x), True, True, True); np.linspace(x[0, 0], 9, 4, False)
 np.average(x); np.average(x, 0, [1, 2, 3]); np.average(X, weights=x); np.unique(x * np.nan, equal_nan=False)
-np.result_type(x, 1j); np.may_share_memory(x, X.copy())
+np.diff(x, 0, prepend=0); np.result_type(x, 1j); np.may_share_memory(x, X.copy())
 """
 
 
