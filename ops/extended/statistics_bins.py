@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from farhand.ops import sharding
 from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result, define
-from farhand.ops.extended.statistics_tables import TILE, bin_index, numpy_only
+from farhand.ops.elementwise import BEYOND_THE_STANDARD
+from farhand.ops.extended.statistics_tables import TILE, bin_index
 from farhand.ops.rules import Input, on_arrays
 from farhand.ops.searching import INDEX
 from farhand.ops.sharding import Call, Plan
@@ -29,7 +30,6 @@ def even_edges(low: Any, high: Any, count: int, data: DType | None) -> NDArray[A
 
 
 def _bin_edges(xp: Any, *operands: Any, count: int | None, data: DType | None) -> NDArray[Any]:
-    numpy_only(xp)
     low, high, *width = (x[()] if isinstance(x, np.ndarray) else x for x in operands)
     if count is None:
         even_edges(low, high, 1, data)  # A bad range is the likelier cause of a bad width.
@@ -45,7 +45,6 @@ def _bin_edges_rule(low: Input, high: Input, *width: Input, count: int | None, d
 
 
 def _histogram(xp: Any, x: Any, edges: Any) -> Any:
-    numpy_only(xp)
     flat, widths = np.ravel(x), np.diff(edges.astype(float))
     if not (len(widths) and widths.max() < 1.1 * widths.min()):
         return np.histogram(flat, edges)[0]  # It sorts, which is only quicker if an element's bin can't be guessed.
@@ -63,7 +62,6 @@ def length_for(least: Any, most: Any, length: int) -> int:
 
 
 def _bincount(xp: Any, x: Any, weights: Any = None, *, length: int, grows: bool, dtype: DType) -> Any:
-    numpy_only(xp)
     flat, weights = np.ravel(x), None if weights is None else np.ravel(weights)
     if grows and len(flat):
         length = length_for(flat.min(), flat.max(), length)
@@ -115,3 +113,4 @@ bincount = on_arrays(
     pattern="tally",
 )
 """Of indices and perhaps weights of the same shape. Unless it `grows`, the indices are known to be below `length`."""
+BEYOND_THE_STANDARD.update({bin_edges, histogram, bincount})

@@ -9,8 +9,8 @@ import numpy as np
 
 from farhand.ops import sharding
 from farhand.ops.base import NOT_DIFFERENTIABLE, Op
+from farhand.ops.elementwise import BEYOND_THE_STANDARD
 from farhand.ops.extended.statistics_quantiles import by_lines
-from farhand.ops.extended.statistics_tables import numpy_only
 from farhand.ops.rules import on_arrays
 from farhand.ops.searching import INDEX
 from farhand.ops.sharding import Call, Plan
@@ -37,7 +37,6 @@ def _partition(function: Callable[..., Any], **traits: Any) -> Op:
     """The op takes `x` and a vector of ranks. Its axis is counted from the front."""
 
     def kernel(xp: Any, x: Any, kth: Any, *, axis: int) -> Any:
-        numpy_only(xp)
         if x.size:
             check_ranks(kth, x.shape[axis])
         return function(x, kth, axis)
@@ -53,3 +52,4 @@ sharding.PATTERNS["partition"] = sharding.Pattern(
 )
 partition = _partition(np.partition, gradient=_gradient)
 argpartition = _partition(np.argpartition, gradient=NOT_DIFFERENTIABLE)
+BEYOND_THE_STANDARD.update({partition, argpartition})

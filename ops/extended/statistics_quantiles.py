@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from farhand.ops import indexing, sharding
 from farhand.ops.base import DType, Result, Shape, define
-from farhand.ops.extended.statistics_tables import TILE, numpy_only
+from farhand.ops.elementwise import BEYOND_THE_STANDARD
+from farhand.ops.extended.statistics_tables import TILE
 from farhand.ops.rules import Input, as_meta, one, shape_of
 from farhand.ops.searching import INDEX, stable_order
 from farhand.ops.sharding import Call, Labels, Plan, _blockwise
@@ -162,7 +163,6 @@ def _weighted(lines: NDArray[Any], weights: NDArray[Any], q: NDArray[Any], skip_
 
 
 def _quantile(xp: Any, x: Any, q: Any, *weights: Any, axes: Shape, method: str, skip_nan: bool) -> Any:
-    numpy_only(xp)
     x, vector = np.asarray(x), checked(q)
     dtype, q_shape = _dtype(x.dtype, _kind_of(q), method), np.shape(q)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
@@ -284,3 +284,4 @@ sharding.PATTERNS["quantile"] = sharding.Pattern(
 )
 quantile = define("quantile", _quantile, _rule, gradient=_gradient, pattern="quantile")
 """Of `x`, `q` and perhaps weights, which have the axes of `x` and stretch to it. `axes` are counted from the front."""
+BEYOND_THE_STANDARD.add(quantile)

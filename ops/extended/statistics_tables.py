@@ -9,18 +9,13 @@ from numpy.typing import NDArray
 
 from farhand.ops import indexing, sharding
 from farhand.ops.base import NOT_DIFFERENTIABLE, DType, Meta, Result
+from farhand.ops.elementwise import BEYOND_THE_STANDARD
 from farhand.ops.rules import on_arrays
 from farhand.ops.searching import INDEX
 from farhand.ops.sharding import Call, Plan
 
 TILE = 1 << 15  # Elements, which with their temporaries fit the cache.
 SHORT_TABLE = 1 << 17  # So many rows may come to every task.
-
-
-def numpy_only(xp: Any) -> None:
-    """On another device, this makes the op fall back to NumPy."""
-    if xp is not np:
-        raise NotImplementedError("its kernel calls NumPy")
 
 
 def _plan(call: Call) -> Plan:
@@ -57,7 +52,6 @@ def _guessed(x: NDArray[Any], edges: NDArray[Any]) -> NDArray[Any]:
 
 
 def _bin_index(xp: Any, x: Any, edges: NDArray[Any]) -> NDArray[Any]:
-    numpy_only(xp)
     flat, result = np.ravel(x), np.zeros(np.size(x), bin_dtype(len(edges)))
     is_worth_guessing = True
     for start in range(0, len(flat) if len(edges) > 1 else 0, TILE):
@@ -73,7 +67,6 @@ def _bin_index(xp: Any, x: Any, edges: NDArray[Any]) -> NDArray[Any]:
 
 
 def _interp(xp: Any, x: Any, points: Any, values: Any) -> Any:
-    numpy_only(xp)
     return np.interp(x, points, values)
 
 
@@ -106,3 +99,4 @@ bin_index = on_arrays(
 """Each element's bin, or the number of bins if it is in none. Only the last bin includes its right edge."""
 interp = on_arrays("interp", _interp, _interp_rule, gradient=_interp_gradient, pattern="table")
 """Its table is in double precision."""
+BEYOND_THE_STANDARD.update({bin_index, interp})

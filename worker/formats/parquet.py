@@ -49,7 +49,7 @@ class Table(Source):
         self.grain = (max([1, *(group.num_rows for group in groups)]), 1)[: len(self.shape)]
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
-        self.read_columns(*box[0], dict(enumerate(self._names(box))), out if out.ndim == 2 else out[:, None])
+        self.read_columns(*box[0], dict(enumerate(self.columns_in(box))), out if out.ndim == 2 else out[:, None])
 
     def read_columns(self, start: int, stop: int, names: dict[int, str], matrix: NDArray[Any]) -> None:
         """`names` says which of the table's columns goes into which of the matrix's."""
@@ -67,10 +67,7 @@ class Table(Source):
 
     def part(self, box: Box) -> str:
         group = bisect.bisect_right(self.groups, box[0][0]) - 1
-        return f"row group {group} of the column {listed(self._names(box))}, which holds {boxes.text(box)}"
-
-    def _names(self, box: Box) -> Sequence[str]:
-        return self.columns[slice(*box[1])] if len(box) == 2 else self.columns
+        return f"row group {group} of the column {listed(self.columns_in(box))}, which holds {boxes.text(box)}"
 
     def _batches(self, group: int, names: Sequence[str]) -> Iterator[Any]:
         with self._volume.open(self._path) as file, _unencrypted(self._path):

@@ -73,7 +73,7 @@ class Dataset(Source):
             at, stored = self._firsts[index], {}
             first, last = max(at, start), min(self._firsts[index + 1], stop)
             rows = matrix[first - start : last - start]
-            for position, name in enumerate(self._names(box)):
+            for position, name in enumerate(self.columns_in(box)):
                 if name in self._key_dtypes:
                     rows[:, position] = _number(self._keys[index].get(name, _NULL))
                 else:
@@ -83,10 +83,7 @@ class Dataset(Source):
 
     def part(self, box: Box) -> str:
         index = min(bisect.bisect_right(self._firsts, box[0][0]), len(self._paths)) - 1
-        return f"the column {listed(self._names(box))} of {self._paths[index]!r}"
-
-    def _names(self, box: Box) -> Sequence[str]:
-        return self.columns[slice(*box[1])] if len(box) == 2 else self.columns
+        return f"the column {listed(self.columns_in(box))} of {self._paths[index]!r}"
 
 
 def _table(volume: Volume, path: str, columns: Sequence[str] | None) -> Table:

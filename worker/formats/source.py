@@ -42,6 +42,9 @@ class Source(abc.ABC):
     def read(self, box: Box, out: NDArray[Any]) -> None:
         """Fills `out`, which has the box's shape, and any dtype and layout."""
 
+    def columns_in(self, box: Box) -> Sequence[str]:
+        return self.columns[slice(*box[1])] if len(box) == 2 else self.columns
+
     def part(self, box: Box) -> str:
         """What an error calls one chunk."""
         return f"the part {boxes.text(box)}"

@@ -39,11 +39,6 @@ def placed(device: DeviceLike | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if device is None else scope.device(device)
 
 
-def is_remote(x: object) -> bool:
-    """Whether it is a tensor, a variable, or a list that holds one."""
-    return isinstance(x, Operators) or nesting.holds_tensors(x)
-
-
 def array(
     object: object,
     dtype: DTypeLike | None = None,

@@ -12,8 +12,9 @@ import numpy as np
 from farhand import _namespace as xp
 from farhand._namespace._arguments import Ints, along, as_tensors
 from farhand._namespace._assembly import replaced
-from farhand._numpy.arranging.arrays import is_remote, with_ndim
+from farhand._numpy.arranging.arrays import with_ndim
 from farhand._numpy.pointwise.outputs import stored
+from farhand._numpy.statistics.arguments import on_host
 from farhand.client.arrays.apply import apply
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.tensor import Tensor
@@ -23,7 +24,7 @@ from farhand.ops.rules import one_axis
 _FEW = 16  # So many gaps are quicker to leave out by joining what lies between them.
 
 
-def flat_or_along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+def _flat_or_along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (xp.reshape(x, -1), 0) if axis is None else (x, one_axis(operator.index(axis), x.ndim))
 
 
@@ -33,7 +34,7 @@ def _at(axis: int, part: Any) -> tuple[Any, ...]:
 
 def _as_indices(name: str, x: Tensor, obj: Any, length: int, last: int) -> Any:
     """A mask, or integers from 0 to `last`. Those of a tensor are checked where they are used."""
-    indices = as_tensors(x, obj)[1] if is_remote(obj) else np.asarray(obj)
+    indices = np.asarray(obj) if on_host(obj) else as_tensors(x, obj)[1]
     if indices.dtype.kind == "b":
         return indices
     if indices.dtype.kind not in "iu" and (indices.size or hasattr(obj, "dtype")):
@@ -49,8 +50,8 @@ def delete(arr: Operand, obj: Operand | slice, axis: int | None = None) -> Tenso
 
     If `obj` is a tensor, the result's shape depends on the data.
     """
-    remote: list[Any] = [obj] if is_remote(obj) else []
-    x, axis = flat_or_along(as_tensors(arr, *remote)[0], axis)
+    remote: list[Any] = [] if on_host(obj) else [obj]
+    x, axis = _flat_or_along(as_tensors(arr, *remote)[0], axis)
     length = x.shape[axis]
     gone: Any = range(length)[obj] if isinstance(obj, slice) else _as_indices("delete", x, obj, length, length - 1)
     if isinstance(gone, range) and abs(gone.step) == 1:
@@ -73,9 +74,9 @@ def delete(arr: Operand, obj: Operand | slice, axis: int | None = None) -> Tenso
 
 def insert(arr: Operand, obj: Operand | slice, values: Operand, axis: int | None = None) -> Tensor:
     """A copy with `values`, in its dtype, before the given indices along an axis or of the flattened tensor."""
-    remote: list[Any] = [each for each in (obj, values) if is_remote(each)]
-    x, axis = flat_or_along(as_tensors(arr, *remote)[0], axis)
-    length, new = x.shape[axis], xp.asarray(values, dtype=x.dtype, device=None if is_remote(values) else x.device)
+    remote: list[Any] = [each for each in (obj, values) if not on_host(each)]
+    x, axis = _flat_or_along(as_tensors(arr, *remote)[0], axis)
+    length, new = x.shape[axis], xp.asarray(values, dtype=x.dtype, device=x.device if on_host(values) else None)
     places = _as_indices(
         "insert", x, np.arange(*obj.indices(length)) if isinstance(obj, slice) else obj, length, length
     )
@@ -114,7 +115,7 @@ def compress(condition: Operand, a: Operand, axis: int | None = None, out: Any =
     x, mask = as_tensors(a, condition)
     if mask.ndim != 1:
         raise ValueError(f"compress: the condition must be a vector, but has shape {mask.shape}")
-    x, axis = flat_or_along(with_ndim(x, 1), axis)
+    x, axis = _flat_or_along(with_ndim(x, 1), axis)
     if len(mask) > x.shape[axis]:
         return stored("compress", xp.take(x, xp.nonzero(mask)[0], axis=axis), out)
     return stored("compress", x[along(axis, None, len(mask))][_at(axis, mask.astype(np.bool, copy=False))], out)

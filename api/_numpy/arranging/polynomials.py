@@ -10,8 +10,9 @@ import numpy as np
 from farhand import _namespace as xp
 from farhand import linalg
 from farhand._namespace._arguments import as_tensors
-from farhand._numpy.arranging.arrays import is_remote, with_ndim
+from farhand._numpy.arranging.arrays import with_ndim
 from farhand._numpy.arranging.signals import convolve
+from farhand._numpy.statistics.arguments import on_host
 from farhand._numpy.statistics.positions import trim_zeros
 from farhand.client.arrays.operators import Operand
 from farhand.client.arrays.resplit import resplit
@@ -38,7 +39,7 @@ def _horner(coefficients: Any, x: Tensor) -> Tensor:
 
 def polyval(p: Operand, x: Operand) -> Tensor:
     """The polynomial's value at each element of `x`."""
-    if not is_remote(p):
+    if on_host(p):
         return _horner(np.asarray(p), as_tensors(x)[0])
     places, coefficients = as_tensors(x, p)
     return _horner(coefficients, places)

@@ -63,12 +63,7 @@ def _total(name: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, i
     result = apply(_op_for(name, a), a, axis=as_axes(axis), dtype=dtype, keepdims=bool(keepdims))
     if initial is not None:
         result = apply(elementwise.add if is_sum else elementwise.multiply, _initial(name, initial, result), result)
-    return _stored(name, result, out)
-
-
-def _stored(name: str, result: Tensor, out: Any) -> Tensor:
-    found: Tensor = stored(name, result, out)
-    return found
+    return stored(name, result, out)
 
 
 def nansum(
@@ -103,7 +98,7 @@ def _extreme(name: str, a: Any, axis: Any, out: Any, keepdims: bool, initial: An
     if initial is None:
         if where is not True:
             raise ValueError(f"{name} with where= needs initial=, for the slices of which it picks nothing")
-        return _stored(name, apply(op, a, axis=axis, keepdims=bool(keepdims)), out)
+        return stored(name, apply(op, a, axis=axis, keepdims=bool(keepdims)), out)
     start = _initial(name, initial, a)
     a = _masked(name, a, where, start)
     if not a.size:
@@ -111,7 +106,7 @@ def _extreme(name: str, a: Any, axis: Any, out: Any, keepdims: bool, initial: An
     else:
         found = apply(op, a, axis=axis, keepdims=bool(keepdims))
         result = apply(REGISTRY["fmin" if name == "nanmin" else "fmax"], start, found)
-    return _stored(name, result, out)
+    return stored(name, result, out)
 
 
 def nanmin(
@@ -142,7 +137,7 @@ def _place(name: str, a: Operand, axis: int | None, out: Any, keepdims: bool) ->
     a = _operand(a)
     if hasattr(out, "dtype") and not np.can_cast(out.dtype, np.intp):
         raise TypeError(f"{name} gives indices, which a {out.dtype} target cannot take")
-    return _stored(name, apply(_op_for(name, a), a, axis=as_axis(axis), keepdims=bool(keepdims)), out)
+    return stored(name, apply(_op_for(name, a), a, axis=as_axis(axis), keepdims=bool(keepdims)), out)
 
 
 def nanargmin(a: Operand, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -168,7 +163,7 @@ def _for_average(name: str, a: Tensor, dtype: Any, out: Any, where: Any) -> tupl
 
 
 def _as_asked(name: str, result: Tensor, dtype: Any, out: Any) -> Tensor:
-    return _stored(name, result if dtype is None else result.astype(dtype, copy=False), out)
+    return stored(name, result if dtype is None else result.astype(dtype, copy=False), out)
 
 
 def nanmean(
@@ -183,7 +178,7 @@ def nanmean(
     """The mean of the elements that are not NaN, or NaN if there are none."""
     a = _operand(a, where)
     if not _may_have_nans(a) and where is True:
-        return _stored("nanmean", xp.mean(a, axis=axis, dtype=dtype, keepdims=keepdims), out)
+        return stored("nanmean", xp.mean(a, axis=axis, dtype=dtype, keepdims=keepdims), out)
     a, wanted = _for_average("nanmean", a, dtype, out, where)
     result = apply(ops.nanmean, a, axis=_average_axes(axis, a), dtype=wanted, keepdims=bool(keepdims))
     return _as_asked("nanmean", result, dtype, out)
@@ -203,7 +198,7 @@ def _spread(
     a, correction = _operand(a, where, mean), float(ddof[0] if ddof[1] is None else ddof[1])
     if not _may_have_nans(a) and where is True and mean is None and dtype is None:
         op = _op_for(name, a)
-        return _stored(name, apply(op, a, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims)), out)
+        return stored(name, apply(op, a, axis=as_axes(axis), correction=correction, keepdims=bool(keepdims)), out)
     a, wanted = _for_average(name, a, dtype, out, where)
     options: dict[str, Any] = {"axis": _average_axes(axis, a), "keepdims": bool(keepdims)}
     if mean is None:
@@ -257,7 +252,7 @@ def _running(op: Op, plain: Op, a: Operand, axis: int | None, dtype: DTypeLike |
     a = xp.reshape(a, -1) if axis is None or not a.ndim else a
     along, dtype = one_axis(as_axis(axis) or 0, a.ndim), _accumulator(dtype, a, out)
     result = apply(op if _may_have_nans(a) else plain, a, axis=along, dtype=dtype, include_initial=False)
-    return _stored(op.name, result, out)
+    return stored(op.name, result, out)
 
 
 def nancumsum(a: Operand, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None) -> Tensor:

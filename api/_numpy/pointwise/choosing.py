@@ -50,8 +50,7 @@ def choose(a: Operand, choices: Sequence[Operand] | Operand, out: Any = None, mo
     if not 0 < len(given) <= _MOST_CHOICES:
         raise ValueError(f"choose needs from 1 to {_MOST_CHOICES} choices, not {len(given)}; for more, use take")
     which = in_range("choose", calls.as_indices("choose", a), len(given), mode)
-    result: Tensor = outputs.stored("choose", apply(ops.choose, which, *given), out)
-    return result
+    return outputs.stored("choose", apply(ops.choose, which, *given), out)
 
 
 def select(condlist: Sequence[Operand], choicelist: Sequence[Operand], default: Operand = 0) -> Tensor:

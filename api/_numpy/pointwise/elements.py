@@ -40,8 +40,7 @@ def around(a: Operand, decimals: int = 0, out: Any = None) -> Tensor:
         scale = 10.0 ** min(abs(decimals), 308) * (math.inf if abs(decimals) > 308 else 1)
         rounded = xp.round(x * scale) / scale if decimals > 0 else xp.round(x / scale) * scale
         rounded = rounded.astype(x.dtype, copy=False)
-    result: Tensor = outputs.stored("round", rounded, out, "same_kind")
-    return result
+    return outputs.stored("round", rounded, out, "same_kind")
 
 
 def clip(
@@ -87,8 +86,7 @@ def nan_to_num(
     limits = np.finfo(given.dtype)
     high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     result = apply(ops.nan_to_num, given, nan, high, low)
-    found: Tensor = outputs.stored("nan_to_num", result, x) if not copy and isinstance(x, Array) else result
-    return found
+    return outputs.stored("nan_to_num", result, x) if not copy and isinstance(x, Array) else result
 
 
 def isclose(a: Operand, b: Operand, rtol: Operand = 1e-05, atol: Operand = 1e-08, equal_nan: bool = False) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,13 +51,13 @@ def only(out: Any) -> Any:
     return out[0] if type(out) is tuple and len(out) == 1 else out
 
 
-def stored(name: str, result: Tensor, out: Any, casting: Any = "unsafe") -> Any:
+def stored(name: str, result: Tensor, out: Any, casting: Any = "unsafe") -> Tensor:
     """The result or, if there is an `out` of its shape, that with the result in it."""
     if (out := only(out)) is None or out is ...:
         return result if out is None else result[...]
     check_room(name, result, out, casting, stretch=False)
     write(out, result)
-    return out
+    return cast(Tensor, out)
 
 
 def check_room(name: str, result: Tensor, out: Any, casting: Any, *, stretch: bool) -> None:

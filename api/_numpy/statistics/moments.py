@@ -22,8 +22,7 @@ from farhand.ops import elementwise
 def ptp(a: Operand, axis: Ints | None = None, out: Any = None, keepdims: bool = False) -> Tensor:
     """The largest element less the smallest, in their own dtype."""
     [x] = tensors(a)
-    found: Tensor = stored("ptp", x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims), out, "same_kind")
-    return found
+    return stored("ptp", x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims), out, "same_kind")
 
 
 def average(

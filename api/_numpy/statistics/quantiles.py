@@ -35,8 +35,7 @@ def _quantile(name: str, a: Any, q: Any, axis: Any, out: Any, method: str, keepd
     if skip_nan and not a.size:  # NumPy then gives the mean, without the axes of q.
         q, method, weighting = 0.5, ops.MEDIAN, []
     result = apply(ops.quantile, a, q, *weighting, axes=axes, method=method, skip_nan=skip_nan)
-    found: Tensor = stored(name, expand_dims(result, [each - a.ndim for each in axes]) if keepdims else result, out)
-    return found
+    return stored(name, expand_dims(result, [each - a.ndim for each in axes]) if keepdims else result, out)
 
 
 def median(
