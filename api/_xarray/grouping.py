@@ -1,4 +1,7 @@
-"""Reductions of many small groups. Those of one size are stacked, so that they take a few ops between them."""
+"""Reductions of many small groups. Those of one size are stacked, so that they take a few ops between them.
+
+xarray's groups have no public way to be put together again, so this uses their private fields.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from farhand.client.pool.pool import Pool
 
 _NAMES = "array_all array_any count first last max mean median min prod std sum var"
 _REDUCTIONS = [getattr(duck_array_ops, name, None) for name in _NAMES.split()]
+_FIELDS = ("_group_dim", "_maybe_reindex", "_maybe_unstack", "_restore_dim_order", "encoded")
 _LARGE_BYTES = 4 << 20  # For such a group, the ops cost less than moving it to its stack would.
 _FEW = 8  # So many groups for each stack are as quick one by one.
 
@@ -58,6 +62,8 @@ def _stacked(data: Any, dim: Hashable, new: Hashable, rows: NDArray[Any]) -> Any
 
 
 def mapped(groups: Any, /, func: Callable[..., Any], args: Any = (), shortcut: Any = None, **options: Any) -> Any:
+    if not all(hasattr(groups, name) for name in _FIELDS):  # Another release of xarray.
+        return NotImplemented
     data, dim, encoded = groups._obj, groups._group_dim, groups.encoded
     if args or not _reduces(func, options, dim) or (new := encoded.unique_coord.dims[0]) in data.dims:
         return NotImplemented
@@ -84,5 +90,5 @@ def mapped(groups: Any, /, func: Callable[..., Any], args: Any = (), shortcut: A
 
 def resampled(groups: Any, /, *arguments: Any, **options: Any) -> Any:
     """A dataset's `resample` has a `map` of its own, which gives the groups' dimension the old one's name."""
-    found = mapped(groups, *arguments, **options)
+    found = mapped(groups, *arguments, **options) if hasattr(groups, "_dim") else NotImplemented
     return found if found is NotImplemented else found.rename({groups.encoded.unique_coord.dims[0]: groups._dim})

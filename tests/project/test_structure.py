@@ -12,7 +12,10 @@ MAX_CIRCLE, MAX_FILES = 6, 25
 # Underscored names that are no class's secret: Python's own, and the namespace's `xp._apply` and the like.
 NOT_FIELDS = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_apply", "_numpy", "_xarray"}
 # Those of gRPC and xarray. Each module's docstring gives the reason.
-FOREIGN = {("cluster/transport/duplex.py", "_channel"), ("api/_xarray/detours.py", "_data")}
+FOREIGN = {("cluster/transport/duplex.py", "_channel"), ("api/_xarray/detours.py", "_data")} | {
+    ("api/_xarray/grouping.py", field)
+    for field in ("_data", "_dim", "_group_dim", "_maybe_reindex", "_maybe_unstack", "_obj", "_restore_dim_order")
+}
 
 
 def sources(*folders):
