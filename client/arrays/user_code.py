@@ -169,6 +169,7 @@ def _kept(owner: Any, data: bytes, place: Place, site: int) -> Value:
     if place in known and known[place][0] == version:
         return known[place][1]
     [value] = run_op(user_code.store, [_as_array(data)], {}, site, place)
+    value.is_code = True
     living = {other: entry for other, entry in known.items() if not other.ended}
     _stored[owner] = {**living, place: (version, value)}
     return value

@@ -106,10 +106,11 @@ def resolve(value: Value, deadline: float | None = None, *, quietly: bool = Fals
     """The value's shape and dtype, waiting for them if they depend on the data."""
     if value.meta is None:
         if type(value) is Symbol:
+            is_code = value.op in ("call", "map_blocks")
+            cure = "Use its result" if is_code else "Use fh.where in place of a mask, or take the gradient"
             raise InvalidArgumentError(
                 f"the shape of what {value.op} at {source_lines.line(value.site)} gives depends on the data, so it is "
-                "not known while tracing, and neither is a gradient through it. Use fh.where in place of a mask, or "
-                "take the gradient outside the traced function"
+                f"not known while tracing, and neither is a gradient through it. {cure} outside the traced function"
             )
         [answer] = _ask(Describe, [value], deadline, quietly)
         value.meta = meta(*answer) if value.place.remote else meta(answer.shape, answer.dtype, strides_of(answer))

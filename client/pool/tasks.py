@@ -235,11 +235,13 @@ class Tasks:
         reasons = "; ".join(map(self._reason, change.missing)) or "its work was cut short"
         tolerate = self.machine.tolerate
         why = f"tolerate={tolerate} did not cover it" if not self._has_warned else "it had no room for second copies"
-        why = "an object cannot leave its task" if fact.handle in change.bound else why
+        kind, cure = "variable" if fact.is_variable else "tensor", "Make it again, or restore it from a checkpoint"
+        if fact in change.objects:
+            kind, why, cure = "object", "an object cannot leave its task", "Make it again"
+        lost = change.objects.get(fact, fact)
         problem = (
-            f"this {'variable' if fact.is_variable else 'tensor'} lived on the pool {self._device}, which could not "
-            f"rebuild it ({why}): {reasons}. It was made by {fact.name} at {source_lines.line(fact.site)}. Make it "
-            "again, or restore it from a checkpoint."
+            f"this {kind} lived on the pool {self._device}, which could not rebuild it ({why}): {reasons}. It was made "
+            f"by {lost.name} at {source_lines.line(lost.site)}. {cure}."
         )
         self.failed_copies += 1
         if fact.is_variable:

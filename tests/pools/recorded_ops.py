@@ -138,8 +138,8 @@ def _compare_factors(case, found, wanted):
     else:
         product = left @ right
         assert np.array_equal(right, np.triu(right), equal_nan=True)
-    # The error of a factorisation grows with its rows: NumPy's own QR of 500 is off by 80 roundings.
-    _close(product, case.operands[0].astype(product.dtype), [], max(30, product.shape[-2] // 2))
+    # The error of a factorisation grows with its longer side: NumPy's own QR of 500 is off by 80 roundings.
+    _close(product, case.operands[0].astype(product.dtype), [], max(30, max(product.shape[-2:]) // 2))
     _close(left.mT.conj() @ left, wanted[0].mT.conj() @ wanted[0], [])
 
 

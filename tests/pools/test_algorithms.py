@@ -22,7 +22,7 @@ from farhand.worker.pool.fused import matmul, stages
 OPTIONS = Options(blocks=16, split_bytes=1 << 12, gather_bytes=1 << 28)
 OPS = [name for name, op in REGISTRY.items() if not (op.stateful or op.plugin)]
 # With no batch axis, or with a single line, these have no rule.
-MAY_GATHER = ("linalg.", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy")
+MAY_GATHER = ("linalg.", "packbits", "nn.softmax", "nn.log_softmax", "nn.sparse_softmax_cross_entropy")
 FLOAT = np.dtype(np.float64)
 ALL = (None, None, None)
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import re
+import time
 
 import numpy as np
 import pytest
@@ -245,8 +247,47 @@ def test_a_remote_object_lasts_as_long_as_the_first_task(three, pool):
     three.restart(TASK_1)
     assert count() == 2
     three.kill(TASK_0)
-    with pytest.raises(StaleHandleError):
+    with pytest.raises(StaleHandleError, match=r"this object .*cannot leave its task.* Make it again\.$"):
         count()
+
+
+@pytest.mark.parametrize("ending", ["returns", "raises", "keeps"])
+def test_a_call_that_another_tasks_loss_cuts_short_changes_its_object_once(three, ctx, pool, tmp_path, ending):
+    seen, begun, may_end = fh.call(list, device=pool, keep=True), tmp_path / "begun", tmp_path / "may end"
+
+    def change(items):
+        items.append(0)
+        begun.touch()
+        while not may_end.exists():
+            time.sleep(0.01)
+        if ending == "raises":
+            raise KeyError(len(items))
+        return np.full(MIB, len(items))
+
+    result = fh.call(change, seen, device=pool, keep=ending == "keeps")
+    wait_until(begun.exists)
+    three.kill(TASK_2)
+    may_end.touch()
+    if ending == "raises":
+        with pytest.raises(fh.errors.Error, match="KeyError: 1"):
+            result.numpy()
+    else:
+        assert fh.call(np.max, result, device=pool).item() == 1
+    assert fh.call(len, seen, device=pool).item() == 1 and pool.stats().recoveries == 1
+    del result, seen
+    gc.collect()
+    pool.settle()
+    assert ctx.tensors() == [] and ctx.stats(TASK_0).live_bytes == 0
+
+
+def test_a_call_lets_go_of_its_result_once_that_is_kept(pool, tmp_path):
+    class Noted:
+        def __del__(self):
+            (tmp_path / "gone").touch()
+
+    fh.call(Noted, device=pool, keep=True)
+    pool.settle()
+    wait_until((tmp_path / "gone").exists)
 
 
 def test_an_op_that_keeps_killing_its_task_fails_and_names_its_line(three, pool):

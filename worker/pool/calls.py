@@ -15,10 +15,12 @@ from farhand.ops.base import REGISTRY, Meta, meta
 from farhand.ops.layouts import Options
 from farhand.protos import encoding, wire
 from farhand.protos.instructions import RunOnPool
+from farhand.worker.execution import user_code
 from farhand.worker.execution.executor import settle
 from farhand.worker.fusion.backlog import Demand
 from farhand.worker.pool import algorithms, arithmetic, jobs, outside, state  # noqa: F401 - they register
 from farhand.worker.pool.part import Part
+from farhand.worker.pool.recovery.last_call import LastCall
 from farhand.worker.pool.team import Team
 from farhand.worker.storage.spare import SPARE
 
@@ -98,7 +100,13 @@ def operands_of(team: Team, known: Known, order: RunOnPool, deferred: bool) -> l
 
 
 def perform(
-    team: Team, known: Known, call: sharding.Call, order: RunOnPool, operands: list[Any], may_wait: bool
+    team: Team,
+    known: Known,
+    call: sharding.Call,
+    order: RunOnPool,
+    operands: list[Any],
+    may_wait: bool,
+    last_call: LastCall | None,
 ) -> list[Any]:
     """The results or, for an update, a list of the changes that are left to make."""
     if known.alone:
@@ -114,6 +122,8 @@ def perform(
             arithmetic.OneBlasThread() if uses_blas else _NOTHING,
         ):
             job = jobs.Job(team, call, known.plan, operands, may_wait)
+            if last_call is not None and call.op is user_code.call:
+                job = job._replace(once=functools.partial(last_call.outcome, order.outputs[0]))
             results = outside.AS_THEY_ARE.get(known.plan.algorithm, jobs.perform)(job)
     if SPARE.spent and not call.op.view and not (known.alone and call.op.stateful):
         shared_by = 1 if known.alone else team.size

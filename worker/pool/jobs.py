@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Job(NamedTuple):
     plan: Plan
     operands: list[Any]  # Parts, whole arrays and scalars.
     may_wait: bool = False  # Whether its result may be a deferred part, or `Owed`.
+    once: Callable[[Callable[[], Any]], Any] = operator.call  # Makes a call that a replay must not make again.
 
     @property
     def op(self) -> Op:

@@ -137,6 +137,7 @@ class Member:
         failure = self._together(seat, lambda: keeping.keep(seat.team, seat.shelf, order))
         if failure is not BROKEN:
             seat.shelf.passed = order.keep
+            seat.shelf.last_call.forget(order.handles)
             if failure is not None:
                 self._notify((pools.NO_ROOM, seat.number, order.keep))
         seat.keeping += time.perf_counter() - began
@@ -171,7 +172,10 @@ class Member:
         seat = self._seats[order.team]
         seat.replay = order if order.items is not None else None
         seat.shelf.hold_firm(order.items or ())
-        if order.items is None and order.is_recovery and not self._mail.has_ended(order.team):
+        if order.items is not None or self._mail.has_ended(order.team):
+            return
+        seat.shelf.last_call.forget()
+        if order.is_recovery:
             self._executor.counters.pool_recoveries += 1
             try:
                 self._faults.during("replay")

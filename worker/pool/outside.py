@@ -30,7 +30,7 @@ def _once(job: Job) -> list[Any]:
     team = job.team
     operands = [layout.gather(team, x) for x in job.operands]
     team.fence()
-    result = job.op.compute(team.owner, *operands, **job.attrs) if team.rank == 0 else None
+    result = job.once(lambda: job.op.compute(team.owner, *operands, **job.attrs)) if team.rank == 0 else None
     if job.attrs.get("keep"):
         return [result or user_code.Kept(None)]
     return [team.keep(team.from_first([as_if_sent(team, np.asarray(result))] if team.rank == 0 else [])[0])]

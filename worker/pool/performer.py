@@ -216,7 +216,8 @@ class Performer:
             raise FailedInputError(failure)
         if self._faults.armed:
             self._faults.before_op(known.name)
-        return calls.perform(seat.team, known, known.call, order, operands, may_wait)
+        last_call = seat.shelf.last_call if seat.heals else None
+        return calls.perform(seat.team, known, known.call, order, operands, may_wait, last_call)
 
     def _vote(
         self, seat: Seat, known: calls.Known, order: RunOnPool, failure: Failure | None, changes: Sequence[Any]

@@ -21,6 +21,8 @@ from farhand.worker.pool.jobs import Job, algorithm
 from farhand.worker.pool.part import Part, cut, laid_end_to_end, resized
 from farhand.worker.pool.team import Team
 
+_FEW_BOUNDS = 16  # A pass over the rows for each is quicker than a search, whose branches cannot be predicted.
+
 
 class Indices(NamedTuple):
     """A key with arrays, as a slicing, a transpose, and then arrays that index the leading axes."""
@@ -102,8 +104,18 @@ def _nonzero(job: Job) -> Any:
     return nonzero(job.team, job.operands[0])
 
 
+def _passed(bounds: Sequence[int], rows: NDArray[Any]) -> NDArray[Any]:
+    """How many of the ascending bounds each row has reached, in integers that are narrow enough to sort by radix."""
+    if len(bounds) > _FEW_BOUNDS:
+        return np.searchsorted(bounds, rows, "right").astype(np.min_scalar_type(len(bounds)))
+    counts = np.zeros(len(rows), np.uint8)
+    for bound in bounds:
+        counts += rows >= bound
+    return counts
+
+
 def owners(team: Team, x: Part, rows: NDArray[Any]) -> NDArray[Any]:
-    return np.searchsorted([stop for _, stop in team.spans(x.cuts)], rows, "right")
+    return _passed([stop for _, stop in team.spans(x.cuts)][:-1], rows)
 
 
 def by_piece(x: Part, points: Sequence[NDArray[Any]]) -> Iterator[tuple[NDArray[Any], Any, tuple[Any, ...]]]:
@@ -112,7 +124,7 @@ def by_piece(x: Part, points: Sequence[NDArray[Any]]) -> Iterator[tuple[NDArray[
     if len(x.starts) == 1:
         groups: Sequence[Any] = [slice(None)]
     else:
-        which = np.searchsorted(x.starts, rows, "right") - 1
+        which = _passed(x.starts[1:], rows)
         groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which, minlength=len(x.starts)))[:-1])
     for (start, array), group in zip(x.pieces, groups, strict=False):
         yield array, group, tuple([each[group] - start * (axis == x.axis) for axis, each in enumerate(points)])

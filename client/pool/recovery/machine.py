@@ -372,9 +372,11 @@ class Machine:
             log.retain(fact, [other for other in fact.keeps if keep is not None and other.number <= keep.number])
             if keep is None and fact.step is not None:
                 fact.step.kept_by = math.inf
+        for fact in plan.lost:
+            needed = (*fact.step.inputs, fact) if fact.step else (fact,)
+            change.objects |= {fact: x for x in needed if x.handle in plan.bound}
         for fact in log.unsecured - plan.sources.keys():
             log.cut(fact)
-        change.bound |= plan.bound
         for fact in plan.lost:
             failure = self._orders.give_up(fact, change)
             log.record(step := Step(None, fact.name, fact.site, (), [], [fact.handle], failure=failure))

@@ -18,7 +18,7 @@ class Change:
     last_team: Sequence[int] = ()
     is_recovery: bool = False
     is_handover: bool = False
-    bound: set[int] = field(default_factory=set)  # The handles of objects that cannot leave their task.
+    objects: dict[Fact, Fact] = field(default_factory=dict)  # For what is lost with an object, or is one: that object.
     was_protected: bool = True
     restored: int = 0  # In bytes.
     replayed: set[int] = field(default_factory=set)  # Positions.

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from farhand.protos.pools import Holding
 from farhand.worker.pool.part import Piece
 from farhand.worker.pool.recovery.frozen import Frozen
+from farhand.worker.pool.recovery.last_call import LastCall
 
 Item = tuple[int, int]  # A keep and a handle.
 Rows = list[tuple[int, Piece]]  # Each piece with the index of its leaf.
@@ -39,6 +40,7 @@ class Shelf:
         self._on_shedding = on_shedding
         self._lock = threading.Lock()
         self._entries: dict[Item, Entry] = {}
+        self.last_call = LastCall()
         self.passed = 0  # The last keep that this task has gone on from.
 
     def put(self, item: Item, entry: Entry) -> None:
