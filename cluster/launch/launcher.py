@@ -67,11 +67,12 @@ class WorkerProcess:
         finally:
             os.close(writer)
             far.close()
-        self.pid = self._popen.pid
+        self.pid, self._parent = self._popen.pid, os.getpid()
 
     def exit_status(self) -> str | None:
         """How the process ended, in words, or None while it lives. The processes that it started end with it."""
-        code = self._popen.poll()
+        # To a forked child, which cannot wait for it, `poll` would say that it has ended.
+        code = self._popen.poll() if os.getpid() == self._parent else self._popen.returncode
         if code is None:
             return None
         if not self._has_ended:  # Only now, since its number may later be another's.

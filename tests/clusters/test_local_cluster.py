@@ -311,17 +311,19 @@ print(ended_tasks(cluster))
 
 def test_a_forked_child_cannot_disturb_the_workers():
     body = f"""
+from farhand.cluster.launch.local import ended_tasks
 if os.fork() == 0:
     try:
         cluster.kill({TASK_0!r})
     except fh.errors.FailedPreconditionError:
         print("refused")
+    cluster._repr_html_()
+    ended_tasks(cluster)
     cluster.close()
     del cluster
     sys.exit()
 os.wait()
 cluster.add("worker")
-from farhand.cluster.launch.local import ended_tasks
 print(ended_tasks(cluster))
 """
     result = run_python("-c", script(body))

@@ -374,7 +374,7 @@ class Machine:
                 fact.step.kept_by = math.inf
         for fact in plan.lost:
             needed = (*fact.step.inputs, fact) if fact.step else (fact,)
-            change.objects |= {fact: x for x in needed if x.handle in plan.bound}
+            change.objects.update((fact, x) for x in needed if x.handle in plan.bound)
         for fact in log.unsecured - plan.sources.keys():
             log.cut(fact)
         for fact in plan.lost:
