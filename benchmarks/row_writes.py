@@ -40,7 +40,9 @@ def main() -> int:
 
         def copy() -> None:
             for _ in range(COPIES):
-                x * 1.0
+                kept = x * 1.0  # A result that is dropped before it is computed is never stored.
+                ctx.sync()
+                del kept
 
         rounds = [(seconds(ctx, write), seconds(ctx, copy)) for _ in range(ROUNDS)]
         expected = np.ones(SHAPE[0])
