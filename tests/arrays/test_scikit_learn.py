@@ -28,7 +28,7 @@ from sklearn.preprocessing import (
 
 import farhand as fh
 
-from support import ROOT, TASK_0, run_python
+from support import ROOT, run_python
 
 X, Y = make_classification(60, 5, n_informative=4, n_redundant=0, n_classes=3, random_state=0)
 _random = np.random.default_rng(0)
@@ -158,4 +158,5 @@ def test_without_dispatch_scikit_learn_fetches_and_uses_numpy(device):
 def test_the_example_runs():
     result = run_python(ROOT / "examples" / "scikit_learn.py")
     assert result.returncode == 0, result.stderr
-    assert f"predictions are on {TASK_0}" in result.stdout
+    assert "predictions are on /device:POOL:0" in result.stdout
+    assert "Ops that gathered their inputs: none" in result.stdout
