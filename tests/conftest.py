@@ -10,6 +10,7 @@ A worker costs about half a second to start, so take the cheapest fixture that w
 
 import collections
 import os
+import signal
 
 import pytest
 
@@ -94,6 +95,16 @@ def ctx(shared_cluster):
 def workers():
     with gated_cluster(2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def usual_signals():
+    """A shell starts a background job with SIGINT ignored, and nohup with SIGHUP. Child processes inherit that."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`farhand up --ssh` against real sshds on three hosts. `make test-ssh` runs these."""
 
 import contextlib
-import functools
 import json
 import re
 import shlex
@@ -167,9 +166,7 @@ def test_it_uses_tls_and_no_secret_is_in_a_command_line_environment_log_or_hosts
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_a_signal_leaves_nothing_not_even_a_frozen_worker(lab, number, request):
-    # Under nohup, the launcher would inherit an ignored SIGHUP, and rightly leave it so.
-    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
+def test_a_signal_leaves_nothing_not_even_a_frozen_worker(lab, number, usual_signals):
     with lab.up("--ssh", "c") as up:
         up.ready()
         [worker] = lab.c.running("worker")

@@ -1,6 +1,5 @@
 """Tasks come and go while a pool works. With notice, nothing is lost and nothing runs twice."""
 
-import functools
 import logging
 import os
 import signal
@@ -180,10 +179,7 @@ def test_pools_and_contexts_that_share_tight_workers_all_hand_over():
             np.testing.assert_array_equal(tensor.numpy(), data)
 
 
-def test_ctrl_c_in_remove_ends_the_wait_and_not_the_handover(gate, request):
-    # A shell starts a background job with SIGINT ignored.
-    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def test_ctrl_c_in_remove_ends_the_wait_and_not_the_handover(gate, usual_signals):
     with gated_cluster(2) as cluster, fh.connect(cluster) as ctx:
         x, pid = fh.asarray(DATA, device=(pool := ctx.pool(split_bytes=0, tolerate=0))), cluster.pid(TASK_1)
         gate.hold(fh.ones((), device=pool))
